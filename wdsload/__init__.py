@@ -1,0 +1,63 @@
+"""Exact, resumable WebDataset pipelines for text."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from wdsload.errors import (
+    DataError,
+    InputError,
+    MissingExtraError,
+    NoLengthError,
+    NotFoundError,
+    OptionError,
+    StateError,
+    StorageError,
+    WdsError,
+)
+
+if TYPE_CHECKING:
+    from wdsload.loader import Loader, load
+    from wdsload.loss import distillation_loss
+    from wdsload.stages import decode, pad_collate, tarfile_to_samples
+    from wdsload.streaming import stream
+
+__version__ = "0.1.0"
+__all__ = [
+    "DataError",
+    "InputError",
+    "Loader",
+    "MissingExtraError",
+    "NoLengthError",
+    "NotFoundError",
+    "OptionError",
+    "StateError",
+    "StorageError",
+    "WdsError",
+    "decode",
+    "distillation_loss",
+    "load",
+    "pad_collate",
+    "stream",
+    "tarfile_to_samples",
+]
+
+# Imported on first use: webdataset imports torch, which the writer should not wait for.
+_MODULES = {
+    "Loader": "loader",
+    "load": "loader",
+    "distillation_loss": "loss",
+    "decode": "stages",
+    "pad_collate": "stages",
+    "tarfile_to_samples": "stages",
+    "stream": "streaming",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'wdsload' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"wdsload.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

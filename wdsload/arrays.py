@@ -1,0 +1,38 @@
+"""Array types, and the index arithmetic of ragged arrays."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+
+def offsets(lengths: npt.ArrayLike) -> Array:
+    """Where each of some adjacent runs starts, and where the last one ends: [3, 2] gives [0, 3, 5]."""
+    lengths = np.asarray(lengths)
+    result = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=result[1:])
+    return result
+
+
+def ramps(lengths: Array) -> Array:
+    """Count up from zero in each run: [3, 2] gives [0, 1, 2, 0, 1]."""
+    starts = offsets(lengths)
+    result: Array = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
+    return result
+
+
+def groups(labels: Array) -> Iterator[tuple[int, Array | slice]]:
+    """Each distinct label, in rising order, with the indices that carry it."""
+    if not len(labels):
+        return
+    if labels.min() == labels.max():
+        yield int(labels[0]), slice(None)
+        return
+    order = np.argsort(labels, kind="stable")
+    ordered = labels[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
+    for label, start, stop in zip(ordered[edges[:-1]].tolist(), edges, edges[1:], strict=False):
+        yield label, order[start:stop]

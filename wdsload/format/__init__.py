@@ -1,0 +1,1 @@
+"""The stored form of a dataset, in both directions. docs/format.md is the specification."""

@@ -1,0 +1,33 @@
+"""`hf://datasets/OWNER/NAME[@REVISION]/FOLDER`: files in a Hugging Face dataset repository."""
+
+import os
+import re
+from urllib.parse import quote, unquote
+
+from urllib3.util import Url
+
+from wdsload.errors import OptionError
+from wdsload.storage.http import HttpStore
+
+_LOCATION = re.compile(r"hf://(datasets/[^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
+
+
+class HubStore(HttpStore):
+    _option_names = HttpStore._option_names | {"token", "endpoint"}
+    _how_to_log_in = 'Check the name; for a private or gated dataset, set HF_TOKEN or run "hf auth login".'
+
+    def _locate(self, path: str) -> tuple[Url, dict[str, str]]:
+        import huggingface_hub
+
+        match = _LOCATION.fullmatch(self.location)
+        if not match:
+            raise OptionError(f"{self.describe()} is not of the form hf://datasets/OWNER/NAME[@REVISION]/FOLDER.")
+        options = self.access.options
+        endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+        revision = quote(unquote(match[2] or "main"), safe="")
+        file = quote("/".join(part for part in ((match[3] or "").strip("/"), path) if part))
+        token = options.get("token", True)
+        token = huggingface_hub.get_token() if token is True else token
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        url = self._parse(f"{endpoint.rstrip('/')}/{match[1]}/resolve/{revision}/{file}", path)
+        return url, {**headers, **options.get("headers", {})}
