@@ -1,0 +1,219 @@
+"""A track turns a stream of draws into steps, and gives one rank its rows of each.
+
+It works a stretch of draws at a time. Every rank works out the same stretch, so the ranks agree without talking.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsload.arrays import Array, ramps
+from wdsload.order.cuts import LastBatch, Shape, even_steps, fill, rank_slice, share_tail, split_bins
+from wdsload.order.permutation import derive, permutation
+
+SOURCE, DRAW, PART = range(3)
+"""The columns of an array of rows. The part is a pair's number in its page."""
+
+Draws = Callable[[int, int], tuple[Array, Array]]
+"""Given a range of positions, the source and the draw of each."""
+
+
+class Progress(NamedTuple):
+    """Steps of one shape that were taken from a stretch that is sorted by length."""
+
+    world_size: int
+    batch_size: int | None
+    max_tokens: int | None
+    steps: int
+
+
+class Mark(NamedTuple):
+    """A place in a track: `offset` rows into the sample at `position`, with `rows` rows behind it."""
+
+    position: int = 0
+    offset: int = 0
+    rows: int = 0
+    end: tuple[int, int] | None = None
+    """Inside a sorted stretch, the place stays at its start, and this is the position and offset of its end."""
+    taken: tuple[Progress, ...] = ()
+
+
+class Sizes(NamedTuple):
+    num_rows: Array | None
+    """For each draw, where a sample has several rows."""
+    widths: Array | None
+    """[rows, 2] padded widths, where lengths shape the batches."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What all tracks of a loader share."""
+
+    shape: Shape
+    rank: int
+    last_batch: LastBatch
+    whole_pages: bool
+    group_by_length: bool
+    seed: int
+    measure: Callable[[Array, Array], Sizes] | None
+    """None where each draw is one row and lengths do not matter."""
+    rank_keys: Callable[[Array, Array], Array] | None
+    """None keeps the order of the draws."""
+
+    @property
+    def global_batch(self) -> int | None:
+        """The rows of every full step, if that is a fixed number."""
+        fixed = self.shape.batch_size is not None and not self.whole_pages
+        return self.shape.world_size * (self.shape.batch_size or 0) if fixed else None
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    rows: Array
+    positions: Array
+    widths: Array | None
+
+    def __getitem__(self, at: slice | Array) -> "_Stretch":
+        return _Stretch(self.rows[at], self.positions[at], None if self.widths is None else self.widths[at])
+
+
+@dataclass(frozen=True)
+class Track:
+    name: str
+    source: int
+    """Its number in the mixture, if it is one language."""
+    draws: Draws
+    rules: Rules
+    size: int
+    """Draws in an epoch."""
+    num_rows: int | None
+    """Rows in an epoch, if every epoch has the same."""
+    stretch_rows: int
+    rows_per_draw: float
+
+    def steps(self, mark: Mark, end: int | None) -> Iterator[tuple[Array, Mark]]:
+        """This rank's rows of each step from `mark` to the position `end`, and the mark after that step."""
+        span = usual_span = max(1, round(self.stretch_rows / self.rows_per_draw))
+        steps = self._sorted_steps if self.rules.group_by_length else self._plain_steps
+        while end is None or mark.position < end:
+            before = mark
+            stop = end if end is not None and end - mark.position < 1.5 * span else mark.position + span
+            for rows, mark in steps(before, stop, stop == end):
+                yield rows, mark
+            if stop == end and before.end is None:
+                return
+            span = 2 * span if mark is before else usual_span
+
+    def _expand(self, mark: Mark, stop: int) -> _Stretch:
+        source, draw = self.draws(mark.position, stop)
+        positions = np.arange(mark.position, stop)
+        num_rows, widths = self.rules.measure(source, draw) if self.rules.measure else (None, None)
+        rows = np.zeros((len(draw), 3), np.int64)
+        rows[:, SOURCE], rows[:, DRAW] = source, draw
+        if num_rows is not None:
+            rows, positions = np.repeat(rows, num_rows, axis=0), np.repeat(positions, num_rows)
+            rows[:, PART] = ramps(num_rows)
+        return _Stretch(rows, positions, widths)[mark.offset :]
+
+    def _plain_steps(self, mark: Mark, stop: int, is_last: bool) -> Iterator[tuple[Array, Mark]]:
+        stretch = self._expand(mark, stop)
+        steps = self._cut(stretch, self.rules.shape, self.rules.last_batch if is_last else "pad", is_sorted=False)
+        if not is_last:
+            steps = steps[:-2]  # These depend on what follows, so the next stretch cuts them again.
+        keys = self._rank_keys(stretch.rows)
+        ends = [edges[-1] for edges in steps]
+        positions = np.append(stretch.positions, stop)[ends].tolist()
+        parts = np.append(stretch.rows[:, PART], 0)[ends].tolist()
+        for edges, position, part in zip(steps, positions, parts, strict=True):
+            yield self._deal(stretch.rows, keys, edges), Mark(position, part, mark.rows + edges[-1])
+
+    def _sorted_steps(self, mark: Mark, stop: int, is_last: bool) -> Iterator[tuple[Array, Mark]]:
+        """Sort the stretch by length, cut it into steps, and shuffle those."""
+        rules, shape = self.rules, self.rules.shape
+        if mark.end:
+            end = mark.end
+            stretch = self._expand(mark, end[0] + bool(end[1]))
+            stretch = stretch[
+                : len(stretch.rows) - int((stretch.rows[stretch.positions == end[0], PART] >= end[1]).sum())
+            ]
+        else:
+            stretch, end = self._expand(mark, stop), (stop, 0)
+            if rules.global_batch and (not is_last or rules.last_batch == "drop"):
+                whole = len(stretch.rows) - len(stretch.rows) % rules.global_batch
+                if whole < len(stretch.rows):
+                    end = stretch.positions.item(whole), stretch.rows.item(whole, PART)
+                stretch = stretch[:whole]
+
+        # Steps that were taken with another shape are cut as they were then, and what they left is cut afresh.
+        current = (shape.world_size, shape.batch_size, shape.max_tokens)
+        earlier, done = mark.taken, 0
+        if earlier and earlier[-1][:3] == current:
+            earlier, done = earlier[:-1], earlier[-1].steps
+        left = np.arange(len(stretch.rows))
+        for number, progress in enumerate(earlier):
+            order, steps = self._sort(stretch, left, Shape(*progress[:3]), derive(mark.position, number))
+            left = np.sort(np.concatenate([order[edges[0] : edges[-1]] for edges in steps[progress.steps :]]))
+        order, steps = self._sort(stretch, left, shape, derive(mark.position, len(earlier)))
+
+        keys, rows = self._rank_keys(stretch.rows), mark.rows
+        for number, edges in enumerate(steps[done:], done + 1):
+            chosen = order[edges[0] : edges[-1]]
+            chosen = chosen if rules.whole_pages else np.sort(chosen)  # Puts a page's pairs side by side again.
+            rows += len(chosen)
+            mine = self._deal(
+                stretch.rows[chosen], None if keys is None else keys[chosen], [e - edges[0] for e in edges]
+            )
+            taken = (*earlier, Progress(*current, number))
+            yield mine, Mark(*end, rows) if number == len(steps) else Mark(mark.position, mark.offset, rows, end, taken)
+
+    def _sort(self, stretch: _Stretch, left: Array, shape: Shape, key: int) -> tuple[Array, list[list[int]]]:
+        if not len(left):
+            return left, []
+        assert stretch.widths is not None
+        lengths = stretch.widths[left].sum(axis=1)
+        if self.rules.whole_pages:
+            pages = self._page_edges(stretch.rows[left])
+            lengths = np.repeat(np.maximum.reduceat(lengths, pages[:-1]), np.diff(pages))
+        order = left[np.argsort(-lengths, kind="stable")]
+        steps = self._cut(stretch[order], shape, "short", is_sorted=True)
+        return order, [steps[at] for at in permutation(len(steps), derive(self.rules.seed, self.name, key)).tolist()]
+
+    def _page_edges(self, rows: Array) -> Array:
+        return np.append(np.flatnonzero(rows[:, PART] == 0), len(rows))
+
+    def _cut(self, stretch: _Stretch, shape: Shape, last_batch: LastBatch, *, is_sorted: bool) -> list[list[int]]:
+        """For each step, its first and last row; with whole pages, the edges of every rank's batch."""
+        num_rows, ranks, widths = len(stretch.rows), shape.world_size, stretch.widths
+        if self.rules.whole_pages:
+            pages = self._page_edges(stretch.rows)
+            edges = fill(np.diff(pages), None if widths is None else np.maximum.reduceat(widths, pages[:-1]), shape, 1)
+            steps = [edges[at : at + ranks + 1] for at in range(0, len(edges) - 1, ranks)]
+            if last_batch == "drop" and steps[-1][-1] - steps[-1][0] < ranks * (shape.batch_size or 0):
+                return steps[:-1]
+            return [*steps[:-1], split_bins(steps[-1], pages, ranks)]
+        if shape.batch_size is not None:
+            edges = even_steps(num_rows, ranks * shape.batch_size, last_batch)
+        else:
+            edges = fill(np.ones(num_rows, np.int64), widths, shape, ranks)
+            # Only when the rows get shorter can the last step take some of the one before within its budget.
+            edges = share_tail(edges) if is_sorted else edges
+        return list(map(list, itertools.pairwise(edges)))
+
+    def _rank_keys(self, rows: Array) -> Array | None:
+        rules = self.rules
+        if rules.rank_keys is None or rules.shape.world_size == 1 or rules.whole_pages:
+            return None
+        return rules.rank_keys(rows[:, SOURCE], rows[:, DRAW])
+
+    def _deal(self, rows: Array, keys: Array | None, edges: list[int]) -> Array:
+        rank, world_size = self.rules.rank, self.rules.shape.world_size
+        if len(edges) == world_size + 1:
+            return rows[edges[rank] : edges[rank + 1]]
+        start, stop = edges
+        mine = rank_slice(stop - start, rank, world_size)
+        if keys is None:
+            return rows[start:stop][mine]
+        return rows[start:stop].take(keys[start:stop].argsort(kind="stable")[mine], axis=0)
