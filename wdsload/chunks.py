@@ -1,0 +1,113 @@
+"""Steps, some thousands of rows at a time, with the blocks that they need and when each can be let go."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from wdsload.arrays import Array, offsets
+from wdsload.catalog import Catalog
+from wdsload.collate.rows import FIELDS
+from wdsload.order.permutation import hashes
+from wdsload.order.plan import Cursor, Step
+from wdsload.order.sources import Locator
+from wdsload.order.track import DRAW, PART, SOURCE
+
+BLOCK_BITS = 24
+"""A block's id is its shard's number, shifted by this, plus its own."""
+
+
+@dataclass
+class Chunk:
+    cursors: list[Cursor]
+    edges: list[int]
+    """Step `i` has the rows `edges[i]:edges[i + 1]`."""
+    blocks: Array
+    slots: Array
+    """For each row, its block's id and its sample's number in that block."""
+    facts: Array
+    """[FIELDS, rows], for the collator."""
+    loads: list[int] = field(default_factory=list)
+    """The blocks to decode, in order of need."""
+    loaded_by: list[int] = field(default_factory=list)
+    """For each step, how many of `loads` it needs."""
+    drops: list[int] = field(default_factory=list)
+    dropped_by: list[int] = field(default_factory=list)
+    """For each step, how many of `drops` can go once it is gathered."""
+
+
+def plan_chunks(steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk_rows: int) -> Iterator[Chunk]:
+    """A block is kept from its first use to its last, where a gap of a whole chunk counts as an end.
+
+    The first chunk is one step, so that the first batch does not wait for the planning of thousands.
+    """
+    chunks = (_locate(group, locator, catalog) for group in _grouped(steps, chunk_rows))
+    if (first := next(chunks, None)) is None:
+        return
+    held = _schedule(first, np.empty(0, np.int64), first.blocks)
+    yield first
+    chunk = next(chunks, None)
+    while chunk:
+        following = next(chunks, None)
+        held = _schedule(chunk, held, following.blocks if following else held[:0])
+        yield chunk
+        chunk = following
+
+
+def _grouped(steps: Iterable[Step], chunk_rows: int) -> Iterator[list[Step]]:
+    group, room = [], 0
+    for step in steps:
+        group.append(step)
+        room -= len(step[0]) or 1
+        if room <= 0:
+            yield group
+            group, room = [], chunk_rows
+    if group:
+        yield group
+
+
+def _locate(steps: list[Step], locator: Locator, catalog: Catalog) -> Chunk:
+    step_rows, cursors = zip(*steps, strict=True)
+    rows = np.concatenate(step_rows)
+    places = locator.locate(rows[:, SOURCE], rows[:, DRAW])
+    sample, piece = catalog.samples_and_pieces(places.shard, places.position)
+    first_sample, _ = catalog.samples_and_pieces(places.shard, places.block_start)
+    part = piece + rows[:, PART]
+    if catalog.options.random_offset:
+        part = (hashes(places.position, places.key) >> np.uint64(1)).view(np.int64)
+    facts = np.empty((FIELDS, len(rows)), np.int64)
+    facts[:] = (
+        catalog.source_ids[places.shard],
+        catalog.first_ids[places.shard] + places.position,
+        part,
+        places.shard,
+        sample,
+    )
+    edges = offsets(list(map(len, step_rows))).tolist()
+    return Chunk(list(cursors), edges, (places.shard << BLOCK_BITS) + places.block, sample - first_sample, facts)
+
+
+def _schedule(chunk: Chunk, held: Array, needed_next: Array) -> Array:
+    """Fill in the chunk's loads and drops, given the blocks held before it. Returns those held after it."""
+    blocks, inverse = np.unique(chunk.blocks, return_inverse=True)
+    first, last = np.empty((2, len(blocks)), np.int64)
+    rows = np.arange(len(inverse))
+    last[inverse], first[inverse[::-1]] = rows, rows[::-1]  # Where an index repeats, the last assignment stays.
+    step_ends = chunk.edges[1:]
+
+    new = np.flatnonzero(~_among(blocks, held))
+    new = new[np.argsort(first[new])]
+    chunk.loads, chunk.loaded_by = blocks[new].tolist(), first[new].searchsorted(step_ends).tolist()
+
+    idle = held[~_among(held, blocks)]
+    blocks, last = np.append(idle, blocks), np.append(np.full(len(idle), -1), last)
+    kept = _among(blocks, np.sort(needed_next))
+    gone = np.flatnonzero(~kept)
+    gone = gone[np.argsort(last[gone])]
+    chunk.drops, chunk.dropped_by = blocks[gone].tolist(), last[gone].searchsorted(step_ends).tolist()
+    return np.sort(blocks[kept])
+
+
+def _among(values: Array, ordered: Array) -> Array:
+    found: Array = np.append(ordered, -1)[ordered.searchsorted(values)] == values
+    return found

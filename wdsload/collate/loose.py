@@ -1,0 +1,153 @@
+"""Batches from samples that arrive as dicts, by way of the collators that `load` uses."""
+
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsload.arrays import Array, offsets
+from wdsload.collate.padding import Padding
+from wdsload.collate.qa import PairCollator
+from wdsload.collate.rows import FIELDS, PART, SAMPLE_ID, SOURCE_ID, Batch, Rows
+from wdsload.collate.tokens import TokenCollator
+from wdsload.collate.widen import tensor_maker, to_tensors, widen
+from wdsload.errors import OptionError
+from wdsload.format.manifest import Content, Kind, digest
+from wdsload.format.qa import PAGE, Pair, usable_id
+from wdsload.format.tokenizer import IGNORE_INDEX
+from wdsload.format.tokens import STARTS, TARGETS, TOKENS, Row
+from wdsload.options import Options
+
+Sample = Mapping[str, Any]
+
+
+def count_rows(sample: Sample) -> int:
+    if "page_id" in sample:
+        return len(sample["page_id"])
+    page = _page_record(sample)
+    return len(page.get("questions") or page["lengths"][::2]) if page else 1
+
+
+def collate_samples(samples: Sequence[Sample], rows: slice, options: Options, eos_id: int | None) -> Batch:
+    """One batch of some of the samples' rows."""
+    first = samples[0]
+    if "page_id" in first or _page_record(first):
+        pages = list(map(_pairs, samples))
+        owners = [
+            (page, part, sample) for page, sample in zip(pages, samples, strict=True) for part in range(len(page))
+        ][rows]
+        facts = _facts([sample for _, _, sample in owners])
+        facts[PART] = [part for _, part, _ in owners]
+        content = _content("qa", isinstance(pages[0][0][0], bytes), eos_id)
+        batch, tally = PairCollator(content, options)(Rows([page for page, _, _ in owners], facts))
+    else:
+        options = dataclasses.replace(options, layout="hf") if "labels" in first else options
+        collator = TokenCollator(_content("documents", True, eos_id), options)
+        batch, tally = collator(Rows(list(map(_row, samples)), _facts(samples)))
+        batch.update(_teacher_keys(samples, batch["input_ids"].shape, Padding.from_options(options, eos_id)))
+    if tally.rows_cut:
+        warnings.warn(f"pad_collate cuts rows to max_length={options.max_length}.", stacklevel=1)
+    return to_tensors(widen(batch), tensor_maker(options.tensors))
+
+
+@functools.lru_cache
+def _content(kind: Kind, tokenized: bool, eos_id: int | None) -> Content:
+    closing_ids = () if eos_id is None else (eos_id,)
+    return Content(
+        kind=kind, compression="none", dtype="uint32" if tokenized else None, pad_id=eos_id, closing_ids=closing_ids
+    )
+
+
+def _page_record(sample: Sample) -> Mapping[str, Any] | None:
+    page = sample.get(PAGE)
+    return page if isinstance(page, Mapping) and ("lengths" in page or "questions" in page) else None
+
+
+def _facts(samples: Sequence[Sample]) -> Array:
+    """A sample that comes with no number gets one from its key, so that its page id is its own."""
+    facts = np.zeros((FIELDS, len(samples)), np.int64)
+    facts[SOURCE_ID] = [_scalar(sample.get("source_id", 0)) for sample in samples]
+    facts[SAMPLE_ID] = [
+        _scalar(sample["sample_id"])
+        if "sample_id" in sample
+        else int(digest(str(sample.get("__key__")).encode()), 16) >> 3
+        for sample in samples
+    ]
+    return facts
+
+
+def _scalar(value: Any) -> int:
+    return value if type(value) is int else int(np.asarray(value).flat[0])
+
+
+def _id_bytes(ids: Any) -> bytes:
+    return np.asarray(ids).astype("<u4").tobytes()
+
+
+def _row(sample: Sample) -> Row:
+    if "targets" in sample or "labels" in sample:
+        return _row_of_single(sample)
+    ids = next((sample[name] for name in (TOKENS, "input_ids", "input_ids.npy", "npy") if name in sample), None)
+    if ids is None or isinstance(ids, bytes):
+        raise OptionError(
+            f"pad_collate needs token ids under {TOKENS!r} or 'input_ids', and a sample has {list(sample)}."
+            " Put wdsload.decode() before it, or rename the key."
+        )
+    starts, targets = (
+        np.unpackbits(sample[name], count=len(ids)).tobytes() if name in sample else None for name in (STARTS, TARGETS)
+    )
+    return _id_bytes(ids), starts, targets, None
+
+
+def _row_of_single(sample: Sample) -> Row:
+    """Undo the layout of one of `load`'s single samples."""
+    inputs, labels = np.asarray(sample["input_ids"]), np.asarray(sample.get("targets", sample.get("labels")))
+    real = np.asarray(sample.get("attention_mask", labels * 0 + 1), bool)
+    inputs, labels = inputs[real], labels[real]
+    is_target = labels != IGNORE_INDEX
+    starts = np.asarray(sample["position_ids"])[real] == 0 if "position_ids" in sample else None
+    if "targets" in sample:
+        inputs, is_target = np.append(inputs, labels[-1:].clip(0)), np.append(False, is_target)
+        starts = None if starts is None else np.append(starts, False)
+    return _id_bytes(inputs), None if starts is None else starts.tobytes(), is_target.tobytes(), None
+
+
+def _pairs(sample: Sample) -> list[Pair]:
+    sides: list[Sequence[Any]]
+    if page := _page_record(sample):
+        # Nothing here knows whether the page's own id is unique, so the id is made from its key.
+        page_id, sides = usable_id(None), [page.get("questions", ()), page.get("answers", ())]
+        if "lengths" in page:
+            data, edges = _id_bytes(sample[TOKENS]), (4 * offsets(page["lengths"])).tolist()
+            texts = [data[start:stop] for start, stop in itertools.pairwise(edges)]
+            sides = [texts[0::2], texts[1::2]]
+    else:
+        page_id = _scalar(sample["page_id"])
+        sides = [sample.get(side) or _unpadded(sample, side) for side in ("question", "answer")]
+    return [(question, answer, page_id) for question, answer in zip(*sides, strict=True)]
+
+
+def _unpadded(sample: Sample, side: str) -> list[bytes]:
+    ids, real = np.asarray(sample[f"{side}_input_ids"]), np.asarray(sample[f"{side}_attention_mask"], bool)
+    return [_id_bytes(row[mask]) for row, mask in zip(ids, real, strict=True)]
+
+
+def _teacher_keys(samples: Sequence[Sample], shape: tuple[int, int], padding: Padding) -> Batch:
+    """The teacher's keys of `load`'s single samples, padded like their inputs."""
+    batch = {}
+    for name in (name for name in samples[0] if name.startswith("teacher_") and not name.endswith(".npy")):
+        first = np.asarray(samples[0][name])
+        if first.ndim == 1:
+            batch[name] = np.tile(first, (shape[0], 1))
+            continue
+        batch[name] = np.zeros((*shape, first.shape[1]), first.dtype)
+        for row, sample in zip(batch[name], samples, strict=False):
+            values = np.asarray(sample[name])
+            values = values[np.asarray(sample.get("attention_mask", np.ones(len(values))), bool)][: shape[1]]
+            start = shape[1] - len(values) if padding.left else 0
+            row[start : start + len(values)] = values
+    return batch

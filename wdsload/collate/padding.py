@@ -1,0 +1,77 @@
+"""Rows of unequal length to a matrix. Padding is known from lengths, never from the pad id."""
+
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wdsload.arrays import Array
+from wdsload.options import Options
+
+
+@dataclass(frozen=True)
+class Padding:
+    pad_id: int
+    left: bool
+    multiple: int
+    max_length: int | None
+    fixed: bool
+
+    @classmethod
+    def from_options(cls, options: Options, pad_id: int | None) -> "Padding":
+        return cls(
+            (pad_id or 0) if options.pad_id is None else options.pad_id,
+            options.padding_side == "left",
+            options.pad_to_multiple_of or 1,
+            options.max_length,
+            options.padding == "max_length",
+        )
+
+    def width(self, longest: int) -> int:
+        """The width of a batch whose longest row, after any cut, is `longest`."""
+        return (self.max_length or 1) if self.fixed else -(-max(longest, 1) // self.multiple) * self.multiple
+
+    def widths(self, lengths: Array) -> Array:
+        """The width that each row would need alone."""
+        widths: Array = -(-lengths.clip(1, self.max_length) // self.multiple) * self.multiple
+        return widths
+
+    def mask(self, lengths: Array, width: int) -> Array:
+        """[rows, width] bool: true on real tokens."""
+        columns = _columns(width)
+        mask: Array = (columns[::-1].copy() if self.left else columns) < lengths.astype(np.int32)[:, None]
+        return mask
+
+    def stack(self, rows: Sequence[bytes], dtype: Any, shape: tuple[int, int], fill: int = 0) -> Array:
+        """The rows' bytes as a read-only matrix, with `fill` in the gaps and in any further rows."""
+        blank = _blank(dtype, fill, shape[1])
+        parts = [blank] * (len(rows) + shape[0])
+        parts[self.left : 2 * len(rows) : 2] = rows
+        parts[not self.left : 2 * len(rows) : 2] = [blank[size:] for size in map(len, rows)]
+        return np.frombuffer(b"".join(parts), dtype).reshape(shape)
+
+    def stack_ids(self, rows: Sequence[bytes], dtype: Any, mask: Array) -> Array:
+        """Token ids, padded with the pad id, which need not fit their type."""
+        if 0 <= self.pad_id < 1 << 8 * dtype.itemsize:
+            return self.stack(rows, dtype, mask.shape, self.pad_id)
+        return np.where(mask, self.stack(rows, dtype, mask.shape), np.int64(self.pad_id))
+
+
+def cut_ids(ids: bytes, length: int, item_bytes: int, closing_ids: Collection[int]) -> bytes:
+    """The first `length` ids, the last of them replaced by the row's closing special token if it has one."""
+    last = ids[-item_bytes:]
+    if int.from_bytes(last, "little") in closing_ids:
+        return ids[: (length - 1) * item_bytes] + last
+    return ids[: length * item_bytes]
+
+
+@functools.lru_cache(maxsize=16)
+def _columns(width: int) -> Array:
+    return np.arange(width, dtype=np.int32)
+
+
+@functools.lru_cache(maxsize=16)
+def _blank(dtype: Any, fill: int, width: int) -> bytes:
+    return np.full(width, fill, dtype).tobytes()

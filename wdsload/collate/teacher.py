@@ -1,0 +1,38 @@
+"""The teacher's keys of a batch. Row `t` lines up with the student's `logits[:, t]`, and padding is all zeros."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wdsload.arrays import Array
+from wdsload.collate.rows import Batch
+from wdsload.format.manifest import TeacherInfo
+from wdsload.format.teacher import Taught, id_dtype
+
+
+def teacher_keys(
+    taught: Sequence[Taught], lengths: Array | int, shape: tuple[int, int], info: TeacherInfo, left: bool, narrow: bool
+) -> Batch:
+    """`lengths` counts each row's real inputs. With `narrow`, ids and dense values keep their stored type."""
+    firsts = (shape[1] - np.broadcast_to(lengths, shape[:1])).tolist() if left else [0] * shape[0]
+
+    def gather(name: str, depth: int, dtype: type | str, scale: float | None = None) -> Array:
+        result = np.empty((*shape, depth), dtype)
+        result[len(taught) :] = 0
+        for row, sample, first in zip(result, taught, firsts, strict=False):
+            values = sample[name][: shape[1]]
+            stop = first + len(values)
+            row[:first], row[first:stop], row[stop:] = 0, values, 0
+            if scale:
+                row[:] *= scale  # While the row is still in the processor's cache.
+        return result
+
+    if info.form == "dense":
+        return {"teacher_logits": gather("logits", info.width, np.float16 if narrow else np.float32)}
+    sums = "teacher_tails" if info.form == "top_k" else "teacher_logsumexps"
+    return {
+        "teacher_ids": gather("ids", info.width, id_dtype(info) if narrow else np.int64),
+        "teacher_logprobs": gather("levels", info.width, np.float32, -1 / info.steps_per_nat),
+        sums: gather("sums", len(info.temperatures), np.float32),
+        "teacher_temperatures": np.tile(np.array(info.temperatures, np.float32), (shape[0], 1)),
+    }

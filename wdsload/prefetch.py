@@ -1,0 +1,132 @@
+"""Blocks fetched and decoded on threads, ahead of need, in order of need, bounded in bytes."""
+
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from wdsload.catalog import MAX_REQUESTS, Catalog
+from wdsload.chunks import BLOCK_BITS
+from wdsload.format.codecs import Buffer
+from wdsload.format.kinds import DECODERS
+from wdsload.format.samples import Wanted
+from wdsload.threads import available_cores
+
+MAX_DECODE_THREADS = 4
+TASK_BYTES = 2 << 20
+DECODED_AHEAD_BYTES = 16 << 20
+REQUESTED_AHEAD_BYTES = 24 << 20
+JOINED_AHEAD_BYTES = 96 << 20
+"""How far ahead, in stored bytes, a remote block may be fetched along with a neighbour that is needed sooner."""
+MAX_REQUEST_BYTES = 2 << 20
+
+
+@dataclass(slots=True)
+class _Load:
+    id: int
+    shard: int
+    block: int
+    stored_bytes: int
+    decoded_bytes: int
+    """Both sizes are the shard's means, which are known without its index."""
+    download: Future[list[Buffer]] | None = None
+    part: int = 0
+
+
+class Prefetcher:
+    """Takes block ids in order of need, and hands the decoded blocks back in that order."""
+
+    def __init__(self, catalog: Catalog, wanted: Wanted) -> None:
+        self._catalog, self._wanted = catalog, wanted
+        self._decoders = ThreadPoolExecutor(min(MAX_DECODE_THREADS, available_cores()), "wdsload-decode")
+        self._downloaders = ThreadPoolExecutor(MAX_REQUESTS, "wdsload-fetch") if catalog.remote else None
+        self._unrequested: deque[_Load] = deque()
+        self._joinable: dict[int, _Load] = {}
+        self._waiting: deque[_Load] = deque()
+        self._tasks: deque[tuple[Future[list[Any]], int, int]] = deque()
+        self._ready: deque[Any] = deque()
+        self._decoding_bytes = self._requested_bytes = self._known_bytes = 0
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether knowing more of the order would let it join more requests."""
+        return self._downloaders is not None and self._known_bytes < JOINED_AHEAD_BYTES
+
+    def expect(self, block_ids: Iterable[int]) -> None:
+        for block_id in block_ids:
+            number, block = divmod(block_id, 1 << BLOCK_BITS)
+            shard = self._catalog.shards[number]
+            load = _Load(
+                block_id, number, block, shard.size_bytes // shard.num_blocks, shard.decoded_bytes // shard.num_blocks
+            )
+            self._known_bytes += load.stored_bytes
+            if self._downloaders:
+                self._unrequested.append(load)
+                self._joinable.setdefault(block_id, load)
+            else:
+                self._waiting.append(load)
+
+    def take(self) -> Any:
+        if not self._ready:
+            self.start()
+            task, stored_bytes, decoded_bytes = self._tasks.popleft()
+            self._ready.extend(task.result())
+            self._decoding_bytes -= decoded_bytes
+            self._requested_bytes -= stored_bytes
+            self._known_bytes -= stored_bytes
+            self.start()
+        return self._ready.popleft()
+
+    def start(self) -> None:
+        """Set going whatever the limits allow."""
+        while self._unrequested and self._requested_bytes < REQUESTED_AHEAD_BYTES:
+            self._request(self._unrequested.popleft())
+        while self._waiting and self._decoding_bytes < DECODED_AHEAD_BYTES:
+            loads, stored_bytes, decoded_bytes = [], 0, 0
+            while self._waiting and decoded_bytes < TASK_BYTES:
+                loads.append(self._waiting.popleft())
+                stored_bytes += loads[-1].stored_bytes
+                decoded_bytes += loads[-1].decoded_bytes
+            self._decoding_bytes += decoded_bytes
+            self._tasks.append((self._decoders.submit(self._decode, loads), stored_bytes, decoded_bytes))
+
+    def close(self) -> None:
+        """Call it after closing the catalog, which ends the reads that are under way."""
+        for pool in filter(None, (self._downloaders, self._decoders)):
+            pool.shutdown(cancel_futures=True)
+
+    def _request(self, load: _Load) -> None:
+        self._requested_bytes += load.stored_bytes
+        self._waiting.append(load)
+        if load.download:
+            return
+        if self._joinable.get(load.id) is load:
+            del self._joinable[load.id]
+        run = deque([load])
+        for direction, add in ((1, run.append), (-1, run.appendleft)):
+            block_id = load.id + direction
+            while len(run) * load.stored_bytes < MAX_REQUEST_BYTES and block_id in self._joinable:
+                add(self._joinable.pop(block_id))
+                block_id += direction
+        assert self._downloaders
+        download = self._downloaders.submit(self._read, run[0].shard, run[0].block, len(run))
+        for part, joined in enumerate(run):
+            joined.download, joined.part = download, part
+
+    def _read(self, number: int, first: int, count: int) -> list[Buffer]:
+        dataset, shard = self._catalog.dataset(number), self._catalog.shards[number]
+        return dataset.read_blocks(shard, dataset.block_table(shard), first, count)
+
+    def _decode(self, loads: list[_Load]) -> list[Any]:
+        decoded = []
+        decode = DECODERS[self._catalog.content.kind]
+        for load in loads:
+            dataset, shard, block = self._catalog.dataset(load.shard), self._catalog.shards[load.shard], load.block
+            table = dataset.block_table(shard)
+            stored = load.download.result()[load.part] if load.download else dataset.read_blocks(shard, table, block)[0]
+            with dataset.parsing(shard, f"block {block}"):
+                samples = decode(dataset.decompress(stored, table, block), shard, dataset.content, self._wanted)
+                table.check_count(block, len(samples))
+            decoded.append(samples)
+        return decoded

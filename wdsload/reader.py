@@ -1,0 +1,70 @@
+"""From planned steps to their decoded samples."""
+
+import itertools
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from wdsload.catalog import Catalog
+from wdsload.chunks import Chunk
+from wdsload.collate.rows import Rows
+from wdsload.format.samples import Wanted
+from wdsload.order.plan import Cursor
+from wdsload.prefetch import Prefetcher
+from wdsload.threads import map_ahead
+
+MAX_CHUNKS_AHEAD = 16
+
+
+class Bundle(NamedTuple):
+    """The rows of one step, or of several full ones that are cheaper to collate together."""
+
+    rows: Rows
+    cursors: list[Cursor]
+
+
+def read_bundles(
+    chunks: Iterator[Chunk], catalog: Catalog, wanted: Wanted, steps_per_bundle: int
+) -> Generator[Bundle, None, None]:
+    """All background work is set going from here, so none outlives this generator. It closes the catalog."""
+    prefetcher, planner = Prefetcher(catalog, wanted), ThreadPoolExecutor(1, "wdsload-plan")
+    held: dict[int, Any] = {}
+    try:
+        planned = itertools.takewhile(bool, map_ahead(planner, lambda _: next(chunks, None), itertools.count(), 1))
+        queue: deque[Chunk] = deque()
+        for number in itertools.count():
+            least = 2 if number else 1
+            while len(queue) < least or (number and prefetcher.wants_more and len(queue) < MAX_CHUNKS_AHEAD):
+                if (chunk := next(planned, None)) is None:
+                    break
+                queue.append(chunk)
+                prefetcher.expect(chunk.loads)
+            if not queue:
+                return
+            prefetcher.start()
+            yield from _gather(queue.popleft(), prefetcher, held, steps_per_bundle, catalog.options.batch_size or 1)
+    finally:
+        catalog.close()
+        planner.shutdown(cancel_futures=True)
+        prefetcher.close()
+        catalog.close()  # A thread may have opened a file since.
+
+
+def _gather(
+    chunk: Chunk, prefetcher: Prefetcher, held: dict[int, Any], steps_per_bundle: int, batch_size: int
+) -> Iterator[Bundle]:
+    blocks, slots, edges = chunk.blocks.tolist(), chunk.slots.tolist(), chunk.edges
+    step = loaded = dropped = 0
+    while step < len(chunk.cursors):
+        end = min(step + steps_per_bundle, len(chunk.cursors))
+        if edges[end] - edges[step] != (end - step) * batch_size:
+            end = step + 1
+        for block in chunk.loads[loaded : (loaded := chunk.loaded_by[end - 1])]:
+            held[block] = prefetcher.take()
+        rows = slice(edges[step], edges[end])
+        samples = [held[block][slot] for block, slot in zip(blocks[rows], slots[rows], strict=True)]
+        for block in chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])]:
+            del held[block]
+        yield Bundle(Rows(samples, chunk.facts[:, rows]), chunk.cursors[step:end])
+        step = end
