@@ -1,0 +1,1 @@
+"""Looking at a dataset: `info`, `verify`, `cat` and `report`."""

@@ -1,0 +1,1 @@
+"""Adding a teacher's output to the samples of a dataset."""

@@ -1,0 +1,157 @@
+"""Tokenizers that a tokenizer.json defines."""
+
+import functools
+import itertools
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from wdsgen.tokenizing.definition import Definition
+from wdsgen.tokenizing.encoder import CONTEXT_CHARS, Encoder
+from wdsgen.tokenizing.fast import FastTokenizer
+from wdsload.arrays import Array, offsets
+from wdsload.errors import OptionError
+from wdsload.format.manifest import TokenizerInfo
+from wdsload.format.tokenizer import parse_tokenizer
+
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+_USUAL_PADS = ("<pad>", "[PAD]", "<|pad|>")
+# A cut goes before a space that follows a word or, failing that, where letters give way to something else.
+_CUTS = (re.compile(r"(?<=\S)(?= \S)"), re.compile(r"(?<=[^\W\d_])(?=[\W\d])|(?<=\d)(?=\W)"))
+_MAX_CUTS_TRIED = 50
+
+
+class Backends:
+    """The parsed forms of a definition, each made when it is first needed, and once in a process."""
+
+    def __init__(self, definition: bytes, parse_special_tokens: bool) -> None:
+        self.parsed: dict[str, Any] = msgspec.json.decode(definition)
+        self.reference = parse_tokenizer(definition, parse_special_tokens=parse_special_tokens)
+        self.specials = {token["content"]: token for token in self.parsed.get("added_tokens", []) if token["special"]}
+        self.lock = threading.Lock()
+        self._may_be_fast = not parse_special_tokens and FastTokenizer.suits(self.parsed)
+
+    @functools.cached_property
+    def fast(self) -> FastTokenizer | None:
+        return FastTokenizer(self.parsed) if self._may_be_fast else None
+
+    @functools.cached_property
+    def literal(self) -> Any:
+        """For text that spells a special token. A Unigram or word model finds those in its own vocabulary."""
+        return parse_tokenizer(msgspec.json.encode(self.without_specials()))
+
+    def without_specials(self) -> dict[str, Any]:
+        model = dict(self.parsed["model"])
+        hidden = {name: f"\ufdd0{name}" for name in self.specials if name != model.get("unk_token")}
+        if "merges" in model:
+            return self.parsed
+        if isinstance(model["vocab"], list):
+            model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+        else:
+            model["vocab"] = {hidden.get(piece, piece): id_ for piece, id_ in model["vocab"].items()}
+        added = [
+            {**token, "content": hidden.get(token["content"], token["content"])}
+            for token in self.parsed["added_tokens"]
+        ]
+        return {**self.parsed, "model": model, "added_tokens": added}
+
+
+_backends = functools.lru_cache(maxsize=2)(Backends)
+
+
+class SubwordEncoder(Encoder):
+    def __init__(self, source: Definition, *, eos_id: int | None, parse_special_tokens: bool) -> None:
+        self.source, self.definition, self.parses_special_tokens = source, source.json, parse_special_tokens
+        try:
+            reference, specials = self.backends.reference, self.backends.specials
+        except (ValueError, KeyError, TypeError, msgspec.DecodeError) as error:
+            raise OptionError(
+                f"The tokenizer {source.name!r} cannot be read: {error}. Give a tokenizer.json."
+            ) from None
+        vocabulary = reference.get_vocab()
+        self.vocab_size = max(vocabulary.values()) + 1
+        self.info = TokenizerInfo(kind="tokenizers", name=source.name, fingerprint=vocabulary_fingerprint(vocabulary))
+        probe = reference.encode("a")
+        own = [at for at, is_added in enumerate(probe.special_tokens_mask) if not is_added] or [len(probe.ids)]
+        self.opening, self.closing = tuple(probe.ids[: own[0]]), tuple(probe.ids[own[-1] + 1 :])
+
+        def usual(names: Sequence[str]) -> list[int]:
+            return [vocabulary[name] for name in names if name in specials]
+
+        ends = [
+            eos_id,
+            vocabulary.get(source.tokens.get("eos_token")),
+            source.eos_id,
+            *self.closing[-1:],
+            *usual(_USUAL_ENDS),
+        ]
+        pads = [vocabulary.get(source.tokens.get("pad_token")), *usual(_USUAL_PADS)]
+        self.eos_id, self.pad_id = (next((id_ for id_ in ids if id_ is not None), None) for ids in (ends, pads))
+        if (self.eos_id or 0) >= self.vocab_size:
+            raise OptionError(
+                f"The end token is {self.eos_id}, and {source.name!r} has {self.vocab_size} ids. Fix --eos-id."
+            )
+        self._spelled = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or r"(?!)")
+        self._heads = sorted({name[:2] for name in specials})
+
+    @property
+    def backends(self) -> Backends:
+        assert self.definition
+        return _backends(self.definition, self.parses_special_tokens)
+
+    def encode(self, texts: list[str]) -> tuple[Array, Array]:
+        backends = self.backends
+        with backends.lock:
+            fast = backends.fast
+        if fast:
+            (ids, lengths), again, careful = fast.encode(texts), fast.declined(texts), backends.reference
+        else:
+            ids, lengths = _encode(backends.reference, texts)
+            again = (
+                []
+                if self.parses_special_tokens
+                else [at for at, text in enumerate(texts) if self.count_spelled([text])]
+            )
+            with backends.lock:
+                careful = backends.literal if again else None
+        if not again:
+            return ids, lengths
+        parts = np.split(ids, offsets(lengths)[1:-1])
+        for at in again:
+            parts[at], _ = _encode(careful, [texts[at]])
+        return np.concatenate(parts), np.array(list(map(len, parts)))
+
+    def find_cut(self, text: str) -> int | None:
+        """A cut is safe if what follows it leaves the ids before it as they are."""
+        start, stop = max(CONTEXT_CHARS, len(text) - 16 * CONTEXT_CHARS), len(text) - CONTEXT_CHARS
+        places = itertools.chain.from_iterable(
+            cuts.finditer(text, first, stop) for first in (start, CONTEXT_CHARS) for cuts in _CUTS
+        )
+        for match in itertools.islice(places, _MAX_CUTS_TRIED):
+            cut = match.start()
+            ids, (count, _) = self.encode(
+                [text[cut - CONTEXT_CHARS : cut], text[cut - CONTEXT_CHARS : cut + CONTEXT_CHARS]]
+            )
+            if np.array_equal(ids[:count], ids[count : 2 * count]):
+                return cut
+        return None
+
+    def count_spelled(self, texts: Sequence[str]) -> int:
+        joined = "\n".join(texts)
+        return len(self._spelled.findall(joined)) if any(head in joined for head in self._heads) else 0
+
+
+def vocabulary_fingerprint(vocabulary: Mapping[str, int]) -> str:
+    """Equal for two tokenizers whose ids mean the same, however their files are written."""
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(vocabulary, order="sorted"))
+
+
+def _encode(backend: Any, texts: list[str]) -> tuple[Array, Array]:
+    lists = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    return np.fromiter(itertools.chain.from_iterable(lists), np.uint32, int(lengths.sum())), lengths
