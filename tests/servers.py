@@ -118,6 +118,12 @@ def proxy(upstream_url, delay_s=0, faults=FAULTS, fault_rate=0, seed=0, rule=Non
                 for name, amount in amounts.items():
                     setattr(url, name, getattr(url, name) + amount)
 
+        def damage(self, data):
+            damaged = bytearray(data)
+            with lock:
+                damaged[generator.randrange(len(data))] ^= 1 << generator.randrange(8)
+            return damaged
+
         def decide(self, request):
             with lock:
                 url.requests += 1
@@ -184,7 +190,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
                 self.connection.recv(1)  # Until the client gives up.
             return
         if fault == "damage" and data:
-            data = data[:middle] + bytes([data[middle] ^ 0x80]) + data[middle + 1 :]
+            data = self.damage(data)
         while data:
             self.send(data)
             data = response.read(_CHUNK_BYTES)

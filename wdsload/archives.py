@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import select
 import signal
 import subprocess
@@ -16,14 +17,16 @@ from wdsload.storage.compressed import READ_ERRORS, compression_of, decompressed
 
 PIPE = "pipe:"
 _BUFFER_BYTES = 1 << 18
+_SHARD = re.compile(r"\.(tar(\.\w+)?|tgz)$")
 
 
 def archive_name(location: str) -> str:
     """A name that is safe to show. A command's options may hold a secret, so only what names a shard is kept."""
     if not location.startswith(PIPE):
         return redact(location)
-    program, *words = [redact(word.strip("'\"")) for word in location[len(PIPE) :].split()] or [""]
-    return " ".join([PIPE + program.partition("=")[0], *(word for word in words if ".tar" in word or ".tgz" in word)])
+    program, *words = [word.strip("'\"") for word in location[len(PIPE) :].split()] or [""]
+    paths = (re.split(r"[?#]", redact(word.partition("=")[2] if word.startswith("-") else word))[0] for word in words)
+    return " ".join([PIPE + program.partition("=")[0], *(path for path in paths if _SHARD.search(path))])
 
 
 def read_archive(location: str, access: Access) -> Generator[tuple[dict[str, Any], int], None, None]:

@@ -5,6 +5,9 @@ import functools
 import io
 import json
 import os
+import warnings
+import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +21,7 @@ from wdsload.errors import DataError, OptionError
 from wdsload.format import npy
 from wdsload.options import Options
 from wdsload.quantities import seconds
+from wdsload.ranks import current_rank
 from wdsload.storage import Access
 from wdsload.storage.store import DEFAULT_TIMEOUT_S
 
@@ -98,14 +102,21 @@ def _pad_collate(
             yield collate_samples(group, slice(None), options, eos_id)
         return
     # A page of several pairs may straddle batches: `done` of the first sample's rows are handed out already.
-    held, done, num_rows = list[Any](), 0, 0
+    held, done, num_rows, regroups = list[Any](), 0, 0, False
     for sample in samples:
         held.append(sample)
         num_rows += (count := count_rows(sample))
+        regroups |= count != 1
         while num_rows - done >= batch_size:
             yield collate_samples(held, slice(done, done + batch_size), options, eos_id)
             left = num_rows - done - batch_size
             held, done, num_rows = ([sample], count - left, count) if left else ([], 0, 0)
+    if regroups and current_rank().world_size > 1:
+        warnings.warn(
+            "Pages hold unequal numbers of pairs, so after pad_collate the ranks take unequal steps and may hang."
+            " Use load(batch_size=...), or an endless stream with a fixed number of steps.",
+            stacklevel=1,
+        )
     if held and options.last_batch != "drop":
         yield collate_samples(held, slice(done, None), options, eos_id)
 
@@ -129,7 +140,7 @@ def _decode_sample(handlers: list[Any], sample: dict[str, Any]) -> dict[str, Any
         try:
             result = next((found for handler in handlers if (found := handler("." + name, value)) is not None), None)
             decoded[name] = _DECODERS.get(suffix, bytes)(value) if result is None else result
-        except (ValueError, EOFError, OSError, RecursionError) as error:
+        except (ValueError, EOFError, OSError, RecursionError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise DataError(
                 f"{sample.get('__url__')}: {sample.get('__key__')}.{name} cannot be decoded: {error}."
                 " Write the shard again, or leave the sample undecoded."

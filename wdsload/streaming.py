@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import webdataset as wds
-from braceexpand import braceexpand
 
 from wdsload import stages
 from wdsload.archives import PIPE, archive_name
@@ -22,7 +21,7 @@ from wdsload.order.shares import SourceSize, share_schedule
 from wdsload.quantities import whole_number
 from wdsload.ranks import Rank, current_rank
 from wdsload.resharding import refuse_second_split
-from wdsload.storage import Location, is_url, patterns_of
+from wdsload.storage import Location, expand_braces, is_url, patterns_of
 from wdsload.storage.store import DEFAULT_TIMEOUT_S
 from wdsload.workers import Board, current_worker, is_spawning, join_loop
 
@@ -91,7 +90,7 @@ class Stream(wds.DataPipeline, wds.FluidInterface):  # type: ignore[misc]
         return iter(items)
 
 
-@dataclass
+@dataclass(repr=False)  # Its URLs may be signed.
 class _Reader:
     sources: list[list[str]]
     shares: list[float] | None
@@ -185,7 +184,7 @@ def _mixed(
 def _expand(urls: Urls) -> list[str]:
     shards = []
     for pattern in patterns_of(urls):
-        for each in [pattern] if os.path.exists(pattern) else braceexpand(pattern, escape=False):
+        for each in map(os.path.expanduser, expand_braces(pattern)):
             is_local = not (is_url(each) or each.startswith(PIPE))
             found = sorted(glob.glob(each)) if is_local and not os.path.exists(each) else [each]
             if not found or (is_local and os.path.isdir(each)):

@@ -9,11 +9,9 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from braceexpand import braceexpand
-
 from wdsload.errors import InputError, NotFoundError
-from wdsload.storage import Access, is_url, open_store, redact
-from wdsload.storage.filesystem import call, open_filesystem
+from wdsload.storage import Access, expand_braces, is_url, open_store, redact
+from wdsload.storage.filesystem import call, open_filesystem, version_of
 
 
 class Entry(NamedTuple):
@@ -26,11 +24,7 @@ class Entry(NamedTuple):
 
 
 def list_pattern(pattern: str, access: Access) -> Iterator[Entry]:
-    try:
-        patterns = [pattern] if os.path.exists(pattern) else list(braceexpand(pattern, escape=False))
-    except ValueError:  # Braces that do not pair up are part of a name.
-        patterns = [pattern]
-    for each in patterns:
+    for each in expand_braces(pattern):
         location = each.removeprefix("file://")
         if not is_url(location):
             entries = list(_list_local(os.path.expanduser(location)))
@@ -97,6 +91,7 @@ def _http_entry(url: str, access: Access) -> Entry:
 
 def _list_remote(pattern: str, access: Access) -> Iterator[Entry]:
     filesystem, path = open_filesystem(pattern, access)
+    filesystem.invalidate_cache()
     is_glob = glob.has_magic(path)
     base = re.split(r"[*?[]", path)[0].rpartition("/")[0] if is_glob else path
     found = call(redact(pattern), access, lambda: (filesystem.glob if is_glob else filesystem.find)(path, detail=True))
@@ -104,9 +99,8 @@ def _list_remote(pattern: str, access: Access) -> Iterator[Entry]:
     for name, details in found.items():
         relative = name[len(base) :].lstrip("/")
         if details["type"] == "file" and not name.endswith("/") and not any(map(is_hidden, relative.split("/"))):
-            version = next((details[key] for key in ("ETag", "etag", "blob_id", "mtime") if key in details), "")
             folders = _folders(relative) or _folders(name)[-1:]
-            yield Entry(prefix + name, details["size"], str(version), folders, bool(relative) and not is_glob)
+            yield Entry(prefix + name, details["size"], version_of(details), folders, bool(relative) and not is_glob)
 
 
 def _folders(path: str) -> tuple[str, ...]:

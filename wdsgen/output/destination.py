@@ -166,8 +166,12 @@ class RemoteDestination(Destination):
         return super().read(path) if name in self.sizes(folder) else None
 
     def put(self, scratch: str, path: str) -> None:
-        self._call(path, lambda files, name: files.put_file(scratch, name))
-        os.unlink(scratch)
+        try:
+            self._call(path, lambda files, name: files.put_file(scratch, name))
+        except NotFoundError:
+            raise NotFoundError(f"{self.name} cannot be written to: its bucket does not exist. Create it.") from None
+        finally:
+            os.unlink(scratch)
 
     def copy(self, source: str, path: str) -> None:
         self._call(path, lambda files, name: files.cp_file(name.removesuffix(path) + source, name))
@@ -201,11 +205,15 @@ class RemoteDestination(Destination):
                 with contextlib.suppress(OSError):
                     renew()
 
+        def release() -> None:
+            with contextlib.suppress(OSError):  # The lease runs out anyway, and the run's own error matters more.
+                self.remove(f"{WORK}/{mine}")
+
         keeper = threading.Thread(target=keep, daemon=True)
         with contextlib.ExitStack() as stack:
             stack.callback(shutil.rmtree, self.scratch_folder, ignore_errors=True)
             renew()
-            stack.callback(self.remove, f"{WORK}/{mine}")
+            stack.callback(release)
             for name in self.sizes(WORK):
                 if name.startswith("lease-") and name != mine:
                     if _is_alive(self.read(f"{WORK}/{name}")):

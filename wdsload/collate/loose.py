@@ -68,13 +68,13 @@ def _page_record(sample: Sample) -> Mapping[str, Any] | None:
 
 
 def _facts(samples: Sequence[Sample]) -> Array:
-    """A sample that comes with no number gets one from its key, so that its page id is its own."""
+    """A sample that comes with no number gets one from its shard and key, so that its page id is its own."""
     facts = np.zeros((FIELDS, len(samples)), np.int64)
     facts[SOURCE_ID] = [_scalar(sample.get("source_id", 0)) for sample in samples]
     facts[SAMPLE_ID] = [
         _scalar(sample["sample_id"])
         if "sample_id" in sample
-        else int(digest(str(sample.get("__key__")).encode()), 16) >> 3
+        else int(digest(ascii((sample.get("__url__"), sample.get("__key__"))).encode()), 16) >> 3
         for sample in samples
     ]
     return facts
@@ -97,9 +97,7 @@ def _row(sample: Sample) -> Row:
             f"pad_collate needs token ids under {TOKENS!r} or 'input_ids', and a sample has {list(sample)}."
             " Put wdsload.decode() before it, or rename the key."
         )
-    starts, targets = (
-        np.unpackbits(sample[name], count=len(ids)).tobytes() if name in sample else None for name in (STARTS, TARGETS)
-    )
+    starts, targets = (sample[name].tobytes() if name in sample else None for name in (STARTS, TARGETS))
     return _id_bytes(ids), starts, targets, None
 
 
@@ -113,7 +111,12 @@ def _row_of_single(sample: Sample) -> Row:
     if "targets" in sample:
         inputs, is_target = np.append(inputs, labels[-1:].clip(0)), np.append(False, is_target)
         starts = None if starts is None else np.append(starts, False)
-    return _id_bytes(inputs), None if starts is None else starts.tobytes(), is_target.tobytes(), None
+    return (
+        _id_bytes(inputs),
+        None if starts is None else np.packbits(starts).tobytes(),
+        np.packbits(is_target).tobytes(),
+        None,
+    )
 
 
 def _pairs(sample: Sample) -> list[Pair]:

@@ -4,10 +4,12 @@ import importlib
 import os
 from collections.abc import Iterable
 
+from braceexpand import braceexpand
+
 from wdsload.errors import OptionError
 from wdsload.storage.store import Access, Extent, Store, is_url, redact
 
-__all__ = ["Access", "Extent", "Location", "Store", "is_url", "open_store", "patterns_of", "redact"]
+__all__ = ["Access", "Extent", "Location", "Store", "expand_braces", "is_url", "open_store", "patterns_of", "redact"]
 
 Location = str | os.PathLike[str]
 
@@ -24,6 +26,13 @@ _STORES = {
 def patterns_of(given: Location | Iterable[Location]) -> list[str]:
     """One location or several, as a list of strings."""
     return [os.fspath(given)] if isinstance(given, str | os.PathLike) else [os.fspath(each) for each in given]
+
+
+def expand_braces(pattern: str) -> list[str]:
+    try:
+        return [pattern] if os.path.exists(pattern) else list(braceexpand(pattern, escape=False))
+    except ValueError:  # Braces that do not pair up are part of a name.
+        return [pattern]
 
 
 def open_store(location: Location, access: Access | None = None) -> Store:

@@ -1,41 +1,19 @@
-"""Kept HTTP connections that can be cut from another thread, and that keep signed URLs out of the logs."""
+"""Kept HTTP connections that can be cut from another thread."""
 
 import contextlib
-import logging
+import os
 import socket
 import threading
 import urllib.request
 import weakref
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
 import urllib3
 
+from wdsload.storage.secrecy import unlogged
+
 MAX_CONNECTIONS = 64
-
-
-class _Secrecy(threading.local, logging.Filter):
-    """urllib3 and botocore log whole URLs and signatures at DEBUG. This drops those of our own requests."""
-
-    active = False
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        return not self.active
-
-
-_secrecy = _Secrecy()
-for _name in ("urllib3.connectionpool", "urllib3.connection", "botocore.auth", "botocore.regions"):
-    logging.getLogger(_name).addFilter(_secrecy)
-
-
-@contextlib.contextmanager
-def unlogged() -> Iterator[None]:
-    _secrecy.active = True
-    try:
-        yield
-    finally:
-        _secrecy.active = False
 
 
 def basic_credentials(auth: str) -> str:
@@ -48,8 +26,8 @@ class Connections:
     def __init__(self, proxy: str | None, ca_file: str | None) -> None:
         self._proxy, self._ca_file = proxy, ca_file
         self._pools: dict[tuple[Any, ...], tuple[Any, bool]] = {}
-        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._sockets = _Sockets()
+        self._lock, self._pid = threading.Lock(), os.getpid()
 
     def get(self, url: urllib3.util.Url, headers: dict[str, str], stall_s: float) -> Any:
         """The response with its body unread. Redirects are not followed and nothing is retried."""
@@ -72,10 +50,10 @@ class Connections:
             )
 
     def close(self) -> None:
+        if os.getpid() != self._pid:  # A fork shares the sockets with its parent, which still reads from them.
+            return
+        self._sockets.cut()
         with self._lock:
-            for connection in list(self._made):
-                with contextlib.suppress(OSError, AttributeError):
-                    socket.socket.shutdown(connection.sock, socket.SHUT_RDWR)  # Wakes a thread that waits in recv.
             for pool, _ in self._pools.values():
                 pool.close()
 
@@ -91,13 +69,30 @@ class Connections:
         else:
             manager = urllib3.PoolManager(**settings)
         pool = manager.connection_from_host(url.host, url.port, url.scheme)
-        make, made, lock = pool.ConnectionCls, self._made, self._lock
-
-        def tracked(*args: Any, **kwargs: Any) -> Any:
-            connection = make(*args, **kwargs)
-            with lock:
-                made.add(connection)
-            return connection
-
-        pool.ConnectionCls = tracked
+        pool.ConnectionCls = self._sockets.watched(pool.ConnectionCls)
         return pool, bool(proxy) and url.scheme == "http"
+
+
+class _Sockets:
+    """The sockets themselves are kept, since a connection forgets its own when the server will not keep it open."""
+
+    def __init__(self) -> None:
+        self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._lock, self._is_cut = threading.Lock(), False
+
+    def watched(self, connection_class: Any) -> type:
+        def connect(connection: Any) -> None:
+            connection_class.connect(connection)
+            with self._lock:
+                self._open.add(getattr(connection.sock, "socket", connection.sock))  # TLS inside TLS wraps it.
+            if self._is_cut:
+                self.cut()
+
+        return type(connection_class.__name__, (connection_class,), {"connect": connect})
+
+    def cut(self) -> None:
+        with self._lock:
+            self._is_cut = True
+            for each in list(self._open):
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(each, socket.SHUT_RDWR)  # Wakes a thread that waits in recv.

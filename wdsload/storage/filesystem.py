@@ -2,16 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from wdsload.errors import MissingExtraError, NotFoundError, OptionError, StorageError, WdsError
+from wdsload.errors import DataError, MissingExtraError, NotFoundError, OptionError, StorageError, WdsError
 from wdsload.storage.remote import Body, RemoteStore
 from wdsload.storage.retry import Result, TransientError, persist
+from wdsload.storage.secrecy import unlogged
 from wdsload.storage.store import Access, redact
 
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _READ_AHEAD_BYTES = 8 << 20
+_VERSION_KEYS = ("ETag", "etag", "blob_id", "mtime", "created")
 
 
 def open_filesystem(location: str, access: Access) -> tuple[Any, str]:
@@ -19,8 +21,9 @@ def open_filesystem(location: str, access: Access) -> tuple[Any, str]:
     import fsspec
 
     scheme = location.partition("://")[0]
+    options = _s3fs_options(access.options) if scheme == "s3" else access.options
     try:
-        filesystem, path = fsspec.core.url_to_fs(location, **access.options)
+        filesystem, path = fsspec.core.url_to_fs(location, **options)
     except ImportError as error:
         remedy = f'run pip install ".[{_EXTRAS[scheme]}]" in your wdskit clone' if scheme in _EXTRAS else error
         raise MissingExtraError(f"{scheme}:// needs another package: {remedy}.") from None
@@ -35,7 +38,8 @@ def open_filesystem(location: str, access: Access) -> tuple[Any, str]:
 def explained(name: str) -> Iterator[None]:
     """Sort a file system's faults into lasting and passing ones. Their own text may hold a secret."""
     try:
-        yield
+        with unlogged():
+            yield
     except (WdsError, TransientError):
         raise
     except FileNotFoundError:
@@ -59,23 +63,57 @@ def call(name: str, access: Access, action: Callable[[], Result]) -> Result:
     return persist(attempt, name, access, threading.Event())
 
 
+def version_of(details: Mapping[str, Any]) -> str:
+    """Whatever a file system's listing has that changes with a file's content."""
+    return str(next((details[key] for key in _VERSION_KEYS if key in details), ""))
+
+
+def _s3fs_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The reader's `proxy` and `ca_file`, in the places where s3fs takes them."""
+    settings = dict(options)
+    if ca_file := settings.pop("ca_file", None):
+        settings["client_kwargs"] = {"verify": ca_file, **settings.get("client_kwargs", {})}
+    if proxy := settings.pop("proxy", None):
+        settings["config_kwargs"] = {"proxies": {"http": proxy, "https": proxy}}
+    return settings
+
+
 class FsspecStore(RemoteStore):
     def _request(self, path: str, start: int, stop: int | None, stall_s: float) -> Body:
         filesystem, root = open_filesystem(self.location, self.access)
         name = f"{root}/{path}" if path else root
         # Only asynchronous file systems can be stopped, and the limit is on the whole call.
         limit = {"timeout": self.access.timeout_s / 2} if filesystem.async_impl else {}
-        with explained(self.describe(path)):
-            file_bytes = filesystem.size(name, **limit) if stop is None else None
-        end, position, held = stop if file_bytes is None else file_bytes, start, memoryview(b"")
+
+        def identify() -> tuple[int, str]:
+            with explained(self.describe(path)):
+                filesystem.invalidate_cache(name)
+                details = filesystem.info(name, **limit)
+            return details["size"], version_of(details)
+
+        # A block has a checksum. A file that is read to its end has only its version to show that it is still one file.
+        file_bytes, version = identify() if stop is None else (None, None)
+        end, position, held = stop or file_bytes or 0, start, memoryview(b"")
 
         def read(size: int) -> bytes:
             nonlocal position, held
-            if len(held) < size and end is not None and position < end:
+            if len(held) < size and position < end:
+                until = min(end, position + size + _READ_AHEAD_BYTES)
                 with explained(self.describe(path)):
-                    data = filesystem.cat_file(name, position, min(end, position + size + _READ_AHEAD_BYTES), **limit)
+                    data = filesystem.cat_file(name, start=position, end=until, **limit)
+                if stop is None and position > start and identify() != (file_bytes, version):
+                    raise TransientError("the file changed")
+                if stop is not None and len(data) < until - position:
+                    self._check_ends_after(path, identify()[0], stop)
                 position, held = position + len(data), memoryview(bytes(held) + data)
             result, held = bytes(held[:size]), held[size:]
             return result
 
-        return Body(read, lambda: None, True, file_bytes, None)
+        return Body(read, lambda: None, True, file_bytes, version)
+
+    def _check_ends_after(self, path: str, file_bytes: int, stop: int) -> None:
+        if file_bytes < stop:
+            raise DataError(
+                f"{self.describe(path)} ends after {file_bytes:,} bytes, before a block that it should hold."
+                " It is cut, or the dataset was replaced after it was opened. Copy it again, or start again."
+            )

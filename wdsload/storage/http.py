@@ -22,6 +22,10 @@ _FAULTS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-\d+|\*)/(?:(\d{1,20})|\*)")
 
 
+class RefusedError(StorageError):
+    """The server does not accept the credentials."""
+
+
 class HttpStore(RemoteStore):
     """Subclasses change how a path becomes a URL and which headers go with it."""
 
@@ -56,9 +60,9 @@ class HttpStore(RemoteStore):
             url = url._replace(path=f"{(url.path or '').rstrip('/')}/{quote(path)}")
         return url, {**headers, **self.access.options.get("headers", {})}
 
-    def _parse(self, text: str, path: str) -> Url:
+    def _parse(self, text: str, path: str, base: Url | None = None) -> Url:
         try:
-            url = parse_url(text)
+            url = parse_url(urljoin(base._replace(auth=None).url, text) if base else text)
         except ValueError:
             url = Url()
         if url.scheme not in ("http", "https") or not url.host:
@@ -83,7 +87,7 @@ class HttpStore(RemoteStore):
             _finish(response)
             if not target:
                 break
-            following = self._parse(urljoin(url._replace(auth=None).url, target), path)
+            following = self._parse(target, path, url)
             if (following.scheme, following.host, following.port) != (url.scheme, url.host, url.port):
                 headers = {}
             url, aged = following, False
@@ -106,6 +110,7 @@ class HttpStore(RemoteStore):
                     f"{self.describe(path)}: the server's certificate is not trusted."
                     " Name its authority in SSL_CERT_FILE or storage_options={'ca_file': ...}."
                 ) from None
+            self._resolved.pop(path, None)  # A redirect may have led to a mirror that is gone.
             raise _transient(error) from None
         except ValueError:  # Its text would quote the header.
             raise OptionError(f"A header for {self.describe(path)} holds a character that HTTP forbids.") from None
@@ -122,7 +127,7 @@ class HttpStore(RemoteStore):
         if status in (404, 410):
             return NotFoundError(f"{name} does not exist (status {status}). Check the URL, or upload the file again.")
         if status in (400, 401, 403):
-            return StorageError(f"{name} was refused (status {status}). {self._how_to_log_in}")
+            return RefusedError(f"{name} was refused (status {status}). {self._how_to_log_in}")
         return StorageError(f"{name} was answered with status {status}. Check the URL, the server and any proxy.")
 
 

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
+import xxhash
+
 from wdsload.errors import DataError
 from wdsload.storage.cache import DiskCache, spill_cache
-from wdsload.storage.retry import Result, TransientError, persist
+from wdsload.storage.retry import MAX_DAMAGED_READS, Result, TransientError, persist
 from wdsload.storage.store import Buffer, Check, Extent, Parsed, Store, split_parts
 
 CHUNK_BYTES = 1 << 20
@@ -48,6 +50,8 @@ class RemoteStore(Store):
         return self._request(path, start, stop, stall_s)
 
     def receive(self, body: Body, size: int) -> bytes:
+        if self._closed.is_set():
+            raise TransientError("the store was closed")
         data = body.read(size)
         self.access.traffic.bytes_fetched += len(data)
         return data
@@ -59,7 +63,7 @@ class RemoteStore(Store):
         return cast(BinaryIO, io.BufferedReader(_ResumingFile(self, path), CHUNK_BYTES))
 
     def read_file(self, path: str, limit_bytes: int, parse: Callable[[bytes], Parsed]) -> Parsed:
-        def attempt(stall_s: float) -> Parsed:
+        def attempt(stall_s: float) -> bytes:
             with contextlib.closing(self.request(path, 0, None, stall_s)) as body:
                 self._serves_ranges = body.is_range
                 self._check_limit(path, body.file_bytes or 0, limit_bytes)
@@ -67,9 +71,18 @@ class RemoteStore(Store):
                 while chunk := self.receive(body, CHUNK_BYTES):
                     data += chunk
                     self._check_limit(path, len(data), limit_bytes)
-            return parse(bytes(data))
+            if len(data) < (body.file_bytes or 0):
+                raise TransientError("the answer ended early")
+            return bytes(data)
 
-        return self.persist(path, attempt)
+        # A flipped bit can leave a manifest valid, with another split or end token.
+        seen = set[int]()
+        for _ in range(MAX_DAMAGED_READS):
+            data = self.persist(path, attempt)
+            if (checksum := xxhash.xxh3_64_intdigest(data)) in seen:
+                return parse(data)
+            seen.add(checksum)
+        raise DataError(f"{self.describe(path)} differs each time it is read. Check the server and any proxy.")
 
     def read_parts(self, extent: Extent, check: Check) -> list[Buffer]:
         if self.access.cache_dir is None or not self._serves_ranges:

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 4.0
 FIRST_STALL_S = 5.0
-MAX_DAMAGED_READS = 8
+MAX_DAMAGED_READS = 12
 WARN_AT_ATTEMPT = 8
 
 _log = logging.getLogger("wdsload")
@@ -45,7 +45,10 @@ def persist(attempt: Callable[[float], Result], name: str, access: Access, close
                 raise
             pause_s = FIRST_PAUSE_S
         except TransientError as fault:
-            if time.monotonic() - started >= stall_s:
+            elapsed_s = time.monotonic() - started
+            if not failures:
+                deadline += max(0.0, elapsed_s - stall_s)  # A long download made progress until its last stall.
+            if elapsed_s >= stall_s:
                 stall_s *= 1.25  # The server may be slow, not stalled.
             failures += 1
             backoff_s = min(LONGEST_PAUSE_S, access.timeout_s / 8, FIRST_PAUSE_S * 2 ** min(failures, 16))

@@ -8,9 +8,10 @@ from urllib3.util import Url
 
 from wdsload.errors import StorageError
 from wdsload.extras import require
-from wdsload.storage.connections import unlogged
-from wdsload.storage.http import HttpStore
+from wdsload.storage.http import HttpStore, RefusedError
+from wdsload.storage.remote import Body
 from wdsload.storage.retry import TransientError
+from wdsload.storage.secrecy import unlogged
 
 SIGNATURE_LIFE_S = 3600
 
@@ -46,6 +47,20 @@ class S3Store(HttpStore):
 
     def _ca_file(self) -> str | None:
         return super()._ca_file() or os.environ.get("AWS_CA_BUNDLE")
+
+    def _request(self, path: str, start: int, stop: int | None, stall_s: float) -> Body:
+        assert self._signer
+        client = self._signer.client
+        try:
+            return super()._request(path, start, stop, stall_s)
+        except RefusedError:
+            if client is None:
+                raise
+        # Keys that came from a file or the environment may have been replaced there.
+        with self._signer.lock:
+            if self._signer.client is client:
+                self._signer.client = None
+        return super()._request(path, start, stop, stall_s)
 
     def _locate(self, path: str) -> tuple[Url, dict[str, str]]:
         errors = require("botocore.exceptions", "s3", "Reading s3://")

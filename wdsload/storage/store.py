@@ -18,6 +18,9 @@ Check = Callable[[int, Buffer], None]
 
 DEFAULT_TIMEOUT_S = 60.0
 
+# The first form takes a password with an unescaped "/", "?" or "#": what follows its colon is no port.
+_LOGIN = re.compile(r"^([^:]*://)(?:[^/?#:@\[]*:(?!\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?|[^/?#]*@)")
+
 
 @dataclass
 class Traffic:
@@ -54,7 +57,7 @@ def redact(location: str) -> str:
     """A location without the parts of a URL that can hold a secret: the user, the password and the query."""
     if not is_url(location):
         return location
-    return re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", location, maxsplit=1)[0], count=1)
+    return re.split(r"[?#]", _LOGIN.sub(r"\1", location, count=1), maxsplit=1)[0]
 
 
 class Store(ABC):
@@ -98,7 +101,7 @@ class Store(ABC):
 
     @abstractmethod
     def read_file(self, path: str, limit_bytes: int, parse: Callable[[bytes], Parsed]) -> Parsed:
-        """A whole file of unknown size, parsed. If `parse` raises DataError, a remote store tries again."""
+        """A whole file of unknown size and checksum, parsed. A remote store reads it until two copies agree."""
 
     @abstractmethod
     def read_parts(self, extent: Extent, check: Check) -> list[Buffer]:
