@@ -16,8 +16,8 @@ def refuse_second_split(world_size: int) -> None:
     frame: FrameType | None = sys._getframe()
     while frame:
         if str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
-            name = type(frame.f_locals.get("self")).__name__
-            if name in _SPLITTERS:
+            classes = type(frame.f_locals.get("self")).__mro__
+            if name := next((cls.__name__ for cls in classes if cls.__name__ in _SPLITTERS), None):
                 raise OptionError(
                     f"This loader gives each rank its own part already, and {name} would split it again and drop data."
                     " Use wdsload.integrations.transformers.Trainer, or keep the loader out of accelerator.prepare."
