@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.inputs.discovery import absolute
 from wdsgen.inputs.listing import Entry, list_pattern
 from wdsgen.inputs.naming import split_of
 from wdsgen.jobs import Bench, Job, UnitResult, job_id, open_output, run_job, task_of
@@ -22,6 +23,7 @@ from wdsgen.units import batches
 from wdsload.archives import read_archive
 from wdsload.arrays import offsets
 from wdsload.errors import InputError
+from wdsload.format.index import is_index
 from wdsload.format.manifest import Content, Shard, is_inside
 from wdsload.storage import Access, Location, is_url, patterns_of, redact
 from wdsload.storage.compressed import compression_of
@@ -43,10 +45,7 @@ def index(shards: Location | Sequence[Location], output: Location | None = None,
     """
     started = time.monotonic()
     settings, run = split_settings(IndexSettings, options)
-    found = [entry for pattern in patterns_of(shards) for entry in list_pattern(pattern, run.access())]
-    entries = [entry for entry in found if not entry.in_folder or entry.location.endswith(_SUFFIXES)]
-    refuse(not entries, "No tar file was found. Name the shards, or their folder.")
-    refuse(len({os.path.abspath(entry.location) for entry in entries}) < len(entries), "A shard is named twice.")
+    entries = _tar_files(patterns_of(shards), output and os.fspath(output), run.access())
     splits = [
         settings.split or split_of(os.path.basename(redact(e.location)).split(".")[0], e.folders) for e in entries
     ]
@@ -62,6 +61,10 @@ def index(shards: Location | Sequence[Location], output: Location | None = None,
         folder = output = os.path.abspath(
             output or os.path.commonpath([os.path.dirname(os.path.abspath(e.location)) for e in entries])
         )
+    refuse(
+        not folder and any(_is_below(entry.location, os.fspath(output)) for entry in entries),
+        f"{os.fspath(output)} holds the shards themselves, which the copies would mix with. Give another -o.",
+    )
     content = Content(kind="foreign", compression="none" if folder else settings.compression or "zstd")
     shared = job_id(settings, splits, [(os.path.basename(redact(e.location)), e.size_bytes) for e in entries])
     with open_output(output, run) as publication:
@@ -71,7 +74,7 @@ def index(shards: Location | Sequence[Location], output: Location | None = None,
                 written = _index_in_place(entries, splits, folder, settings, publication, run)
             else:
                 units = [
-                    _Copy(n, e, s, settings.language, run.access())
+                    _Copy(n, e._replace(location=absolute(e.location)), s, settings.language, run.access())
                     for n, (e, s) in enumerate(zip(entries, splits, strict=True))
                 ]
                 result, num_kept = run_job(Job(units, content.compression, settings.shard_size, "B"), publication, run)
@@ -83,6 +86,18 @@ def index(shards: Location | Sequence[Location], output: Location | None = None,
             manifest = publication.publish(content, written, task=task_of(shared, run))
     routes = [(redact(entry.location), split) for entry, split in zip(entries, splits, strict=True)]
     return Summary(publication.destination.name, manifest, time.monotonic() - started, routes, units_kept=num_kept)
+
+
+def _tar_files(patterns: Sequence[str], output: str | None, access: Access) -> list[Entry]:
+    entries = []
+    for pattern in patterns:
+        found = [e for e in list_pattern(pattern, access) if not e.in_folder or e.location.endswith(_SUFFIXES)]
+        if output and _is_below(output, pattern):  # The copies that an earlier run made are no input.
+            found = [entry for entry in found if not _is_below(entry.location, output)]
+        entries += found
+    refuse(not entries, "No tar file was found. Name the shards, or their folder.")
+    refuse(len({os.path.abspath(entry.location) for entry in entries}) < len(entries), "A shard is named twice.")
+    return entries
 
 
 def _is_below(path: str, folder: str) -> bool:
@@ -140,6 +155,11 @@ def _index_in_place(
                 not is_inside(path), f"{entry.location} has a name that a manifest cannot hold. Rename it, or give -o."
             )
             refuse(path in known, f"{entry.location} is in the dataset already. Leave it out, or pass --overwrite.")
+            theirs = publication.destination.read(path + ".idx")
+            refuse(
+                theirs and not is_index(theirs) and not run.overwrite,
+                f"{entry.location}.idx belongs to another tool. Give -o to leave it alone, or pass --overwrite.",
+            )
             if log := _blocks_of(entry.location, run.access()):
                 data, spans = log.index({}, 0)
                 indexed.append((data, log.entry(path=path, split=split, language=settings.language, **spans)))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ from wdsgen.output.publication import Publication, publishing
 from wdsgen.output.shards import ShardWriters
 from wdsgen.progress import progress_bar
 from wdsgen.settings import RunSettings
+from wdsgen.tokenizing.threads import no_library_threads
 from wdsload import __version__
 from wdsload.errors import WdsError
 from wdsload.format.manifest import Compression, Shard, Task
@@ -132,7 +133,7 @@ def _run_unit(
     pool = ThreadPoolExecutor(threads, "wdsgen") if threads > 1 else InThisThread()
     try:
         writers = ShardWriters(destination, f"{folder}/{unit.number}", compression, shard_bytes, pool, 2 * threads)
-        with _no_library_threads():
+        with no_library_threads():
             result = unit(Bench(writers, pool, threads, advance))
         result.shards = writers.finish()
     finally:
@@ -160,19 +161,6 @@ def _run_elsewhere(
         for future in futures:
             future.cancel()
     return results
-
-
-@contextlib.contextmanager
-def _no_library_threads() -> Iterator[None]:
-    """The tokenizers would each start a thread for every core, whatever --workers says."""
-    unset = {"TOKENIZERS_PARALLELISM": "false", "FASTOKENS_BPE_THREADS": "1"}
-    unset = {name: value for name, value in unset.items() if name not in os.environ}
-    os.environ.update(unset)
-    try:
-        yield
-    finally:
-        for name in unset:
-            os.environ.pop(name, None)
 
 
 def _joined(results: Sequence[UnitResult]) -> UnitResult:

@@ -22,6 +22,7 @@ from wdsgen.tokenizing.definition import find_definition
 from wdsgen.tokenizing.encoder import Encoder, TableEncoder
 from wdsgen.tokenizing.subword import SubwordEncoder
 from wdsgen.units import batches
+from wdsload.arrays import Array
 from wdsload.format.manifest import Content, Kind
 from wdsload.format.tokenizer import code_points
 from wdsload.threads import map_ahead
@@ -87,6 +88,21 @@ def make_content(kind: Kind, settings: Settings, encoder: Encoder | None, existi
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class _IdsOnDisk:
+    """Sliced like an array. A memory map would come to hold all of it in the process's memory."""
+
+    path: str
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return os.path.getsize(self.path) // self.dtype.itemsize
+
+    def __getitem__(self, part: slice) -> Array:
+        start, stop, _ = part.indices(len(self))
+        return np.fromfile(self.path, self.dtype, stop - start, offset=start * self.dtype.itemsize)
+
+
 def tokenized_copy(file: InputFile, opener: Opener, encode: DocumentEncoder, threads: int, folder: str) -> InputFile:
     """One text as an array on disk, whose length is known, so that its tail can go to validation."""
     assert encode.encoder
@@ -96,7 +112,7 @@ def tokenized_copy(file: InputFile, opener: Opener, encode: DocumentEncoder, thr
         for encoded in map_ahead(pool, encode, batches(fragments, lambda fragment: fragment.size), threads):
             assert encoded.fragments
             copy.write(encoded.fragments.runs.ids.tobytes())
-    ids = np.memmap(path, np.dtype(encode.dtype), "r") if os.path.getsize(path) else np.empty(0, encode.dtype)
+    ids = _IdsOnDisk(path, np.dtype(encode.dtype))
     return dataclasses.replace(file, format="tokens", source=ids, compression=None)
 
 
@@ -126,7 +142,7 @@ def _check_applies(kind: Kind, tokenizer: Any, files: Sequence[InputFile], setti
 def _characters(kind: Kind, files: Sequence[InputFile], opener: Opener) -> str:
     """A first pass over the input, for the characters in it, in the order of their code points."""
     seen = np.zeros(0x110000, bool)
-    with contextlib.closing(Opener(opener.settings, opener.access)) as quiet:
+    with contextlib.closing(opener.quiet()) as quiet:
         for texts in batches(_texts(kind, files, quiet), len):
             seen[code_points("".join(texts))] = True
     return "".join(map(chr, np.flatnonzero(seen).tolist()))

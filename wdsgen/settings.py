@@ -207,7 +207,9 @@ def _checked(name: str, value: Any) -> Any:
         value = whole_number(flag(name), value, lowest)
         refuse(value > highest, f"{flag(name)} is {value:,}, over the limit of {highest:,}.")
     if name == "task":
-        match = re.fullmatch(r"(\d+)/(\d+)", value if isinstance(value, str) else "/".join(map(str, value)))
+        match = re.fullmatch(
+            r"(\d+)/(\d+)", "/".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+        )
         refuse(not match or int(match[1]) >= int(match[2]), f"--task is {value!r}. Give I/N, with I from 0 to N - 1.")
         assert match
         return int(match[1]), int(match[2])

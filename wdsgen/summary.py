@@ -40,8 +40,8 @@ class Summary:
             lines.append(f"Units kept from an earlier run: {self.units_kept}")
         lines += counts_lines(manifest)
         lines += [f"  {record}" for record in self.bad_records[:MAX_BAD_RECORDS]]
-        if (more := len(self.bad_records) - MAX_BAD_RECORDS) > 0:
-            lines.append(f"  and {more:,} more")
+        if len(self.bad_records) > MAX_BAD_RECORDS:
+            lines.append("  and more")
         if task := manifest.task:
             lines.append(f'This is part {task.index} of {task.count}. When all are written, run "wdsgen merge".')
         return "\n".join(map(printable, lines)).rstrip()

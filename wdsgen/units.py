@@ -76,12 +76,12 @@ class InputWork:
         return self.unit.size_bytes
 
     def __call__(self, bench: Bench) -> UnitResult:
-        notes, routes = Notes(self.recipe.settings.skip_bad), set()
+        notes, routes = Notes(self.recipe.settings.skip_bad), set[Route]()
 
         def write(route: Route, batches: Iterable[Samples]) -> None:
-            routes.add(route)
-            if len(routes) > MAX_STREAMS:
-                raise InputError(f"The input has over {MAX_STREAMS:,} languages and splits. Check --language-field.")
+            if route not in routes:
+                _check_new_route(route, routes)
+                routes.add(route)
             for samples in batches:
                 bench.writers.stream(*route, f"{self.recipe.salt} {self.number}").add(samples)
 
@@ -92,6 +92,17 @@ class InputWork:
 
 
 Write = Callable[[Route, Iterable[Samples]], None]
+
+
+def _check_new_route(route: Route, known: set[Route]) -> None:
+    if len(known) == MAX_STREAMS:
+        raise InputError(f"The input has over {MAX_STREAMS:,} languages and splits. Check --language-field.")
+    for other in known:
+        for name, other_name in zip(route, other, strict=True):
+            if name and other_name and name != other_name and name.casefold() == other_name.casefold():
+                raise InputError(
+                    f"The input has both {other_name!r} and {name!r}, which would be kept apart. Spell them one way."
+                )
 
 
 def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:

@@ -1,6 +1,7 @@
 """The writers of windows, documents and QA pages."""
 
 import contextlib
+import dataclasses
 import os
 import time
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from wdsgen.encoding import DocumentEncoder
-from wdsgen.inputs.discovery import discover, spooled
+from wdsgen.inputs.discovery import absolute, discover, spooled
 from wdsgen.inputs.files import InputFile, Opener
 from wdsgen.inputs.records import Piece
 from wdsgen.inputs.units import hold_out_tail, plan_units
@@ -19,6 +20,7 @@ from wdsgen.preparation import is_whole_text, make_content, make_encoder, tokeni
 from wdsgen.settings import RunSettings, Settings, refuse, writer_settings
 from wdsgen.summary import Summary
 from wdsgen.tokenizing.encoder import Encoder
+from wdsgen.tokenizing.threads import no_library_threads
 from wdsgen.units import InputWork, Recipe
 from wdsload.errors import InputError
 from wdsload.format.manifest import Content, Kind, digest
@@ -30,7 +32,7 @@ def write_tokens(inputs: Any, output: Location, *, seq_len: int, tokenizer: Any 
     """Write windows of `seq_len + 1` tokens.
 
     `inputs` is a path, folder, glob, brace pattern or URL, a list of those, an iterable of texts, records or token
-    lists, an array of ids, a Hugging Face dataset, or a dict of such objects by split. `options` are the flags of
+    lists, an array of ids, a Hugging Face dataset, or a dict of any of these by split. `options` are the flags of
     `wdsgen tokens`, with underscores.
     """
     refuse(seq_len is None, "Give --seq-len.")
@@ -58,7 +60,9 @@ def _write(kind: Kind, inputs: Any, output: Location, tokenizer: Any, options: d
             "A pipe or a Python object cannot be shared between machines. Save it to files first.",
         )
         routes = [(file.name, file.split) for file in files]
-        with open_output(output, run) as publication:
+        if run.executor or run.scheduler:
+            files = [dataclasses.replace(file, location=absolute(file.location)) for file in files]
+        with open_output(output, run) as publication, no_library_threads():
             old, scratch = publication.existing, os.path.dirname(publication.destination.scratch_file())
             files = [spooled(f, scratch) if tokenizer == "chars" or f.format == "tokens" else f for f in files]
             encoder = make_encoder(kind, tokenizer, files, opener, old.content if old else None)
@@ -80,8 +84,9 @@ def _write(kind: Kind, inputs: Any, output: Location, tokenizer: Any, options: d
                 stays_here = any(piece.file.source is not None for piece in pieces)
                 job = Job(units, content.compression, settings.shard_size, "B", stays_here)
                 result, num_kept = run_job(job, publication, run)
-                if not run.task:
-                    _check_result(result, settings, files)
+                if not run.task and (problem := _problem_with(result, settings, files)):
+                    publication.destination.remove(publication.folder)
+                    raise InputError(problem)
                 manifest = publication.publish(
                     _settled(content, result.highest_id),
                     result.shards,
@@ -111,12 +116,13 @@ def _pieces(
     train = [file for file in files if file.split == "train" and file.size_bytes != 0]
     if fraction and content.pack == "concat":
         if len(train) == 1 and encoder and is_whole_text(train[0], opener.settings):
+            refuse(
+                any(file.split == "validation" for file in files),
+                "--val-fraction takes the tail of a single text, and there is validation input too. Leave one out.",
+            )
             encode = DocumentEncoder(encoder, content.vocab_size, content.dtype)
             copy = tokenized_copy(train[0], opener, encode, run.workers or available_cores(), scratch)
             files = [copy if file is train[0] else file for file in files if file.size_bytes != 0]
-            refuse(
-                len(files) > 1, "--val-fraction takes the tail of a single text. Add the other splits with --append."
-            )
         if pieces := hold_out_tail(files, opener, fraction):
             return pieces, 0.0
     return [Piece(file) for file in files], fraction
@@ -130,16 +136,17 @@ def _settled(content: Content, highest_id: int) -> Content:
     return replace(content, vocab_size=size, dtype="uint16" if size <= 1 << 16 else "uint32")
 
 
-def _check_result(result: UnitResult, settings: Settings, files: Sequence[InputFile]) -> None:
+def _problem_with(result: UnitResult, settings: Settings, files: Sequence[InputFile]) -> str | None:
     name = files[0].name + (" and the other inputs" if len(files) > 1 else "")
     splits = {shard.split for shard in result.shards}
     if not splits:
         found = ", ".join(
             [*(f"{count:,.0f} {what}" for what, count in result.counts.items() if count), *result.bad_records[:1]]
         )
-        raise InputError(f"{name} gave no sample ({found or 'it is empty'}), so nothing was written. Check the input.")
+        return f"{name} gave no sample ({found or 'it is empty'}), so nothing was written. Check the input."
     if settings.val_fraction and (empty := {"train", "validation"} - splits):
-        raise InputError(
+        return (
             f"With --val-fraction {settings.val_fraction}, {name} left {min(empty)} empty. Documents and pages go whole"
             " to one side: change the fraction, or make more of them, as --lines does."
         )
+    return None

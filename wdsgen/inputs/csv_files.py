@@ -23,6 +23,9 @@ def read_csv(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes
         if not "".join(top).strip():
             return
         above, separator, header = _find_header(top, fields, origin)
+        notes.counts["lines above a header skipped"] += sum(
+            bool(line.strip(_SEPARATORS + " \n")) for line in top[:above]
+        )
         # A file that puts a space after each separator shows that in its header.
         spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)
         reader = csv.reader(
@@ -34,6 +37,8 @@ def read_csv(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes
         )
         names = [name.strip().strip('"') for name in header]
         plain_names, first = list(map(plain, names)), above + 2
+        needed = [next(at for at, name in enumerate(names) if f.matches(name)) for f in fields if f.required]
+        fewest_cells = max(needed, default=0) + 1
         while True:
             number = first + reader.line_num
             try:
@@ -49,11 +54,10 @@ def read_csv(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes
                 return
             if not "".join(cells).strip("\x1a \t\xa0") or _repeats_header(cells, plain_names):
                 continue
-            if any(cell.strip() for cell in cells[len(names) :]):
+            if len(cells) < fewest_cells or any(cell.strip() for cell in cells[len(names) :]):
                 notes.num_records += 1
-                problem = (
-                    f"it has {len(cells)} cells under a header of {len(names)}. Quote cells that hold {separator!r}."
-                )
+                remedy = "Complete the row." if len(cells) < len(names) else f"Quote cells that hold {separator!r}."
+                problem = f"it has {len(cells)} cells under a header of {len(names)}. {remedy}"
                 notes.bad(origin.place(number), problem)
             else:
                 yield origin, number, dict(zip(names, cells, strict=False))
@@ -78,6 +82,13 @@ def _repeats_header(cells: list[str], plain_names: list[str]) -> bool:
     )
 
 
+def _is_in_table(lines_above: list[str], separator: str, cells: list[str]) -> bool:
+    """Whether a row that looks like the header goes on from a full table, so that its "text" is only a value."""
+    rows = list(csv.reader([line[:100_000] for line in lines_above], delimiter=separator))
+    is_full = bool(rows) and len(cells) > 1 and all(map(str.strip, rows[0]))
+    return is_full and all(len(row) == len(cells) and "".join(row).strip() for row in rows)
+
+
 def _find_header(top: list[str], fields: Sequence[Field], origin: Origin) -> tuple[int, str, list[str]]:
     """The number of lines above the header, its separator, and its cells."""
     usual = "\t" if origin.file.format == "tsv" else ","
@@ -89,7 +100,9 @@ def _find_header(top: list[str], fields: Sequence[Field], origin: Origin) -> tup
     ]
     for above, separator, cells in rows:
         names = [cell.strip().strip('"') for cell in cells]
-        if all(any(map(field.matches, names)) for field in required):
+        if all(any(map(field.matches, names)) for field in required) and not _is_in_table(
+            top[:above], separator, cells
+        ):
             used = [plain(name) for name in names if any(field.matches(name) for field in fields)]
             if twice := [name for name in used if used.count(name) > 1]:
                 raise InputError(f"{origin.place(above + 1)}: two columns are named {twice[0]!r}. Rename one.")

@@ -27,6 +27,9 @@ _NOT_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state|manifest|meta(data)?|config|tokenizer(_config)?)\.json|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
 )
+_COLUMNS = ("text", "content", "input_ids", "tokens", "question", "answer", "qa_pairs")
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
+_JSON_LINES = re.compile(rb'(\xef\xbb\xbf)?\{ ?"')
 _UNREAD = re.compile(r".*\.(tar|tgz|7z|rar|xlsx?|ods|docx?|pdf|pkl|pickle|pt|npz|h5|safetensors)", re.IGNORECASE)
 
 
@@ -47,12 +50,27 @@ class Found(NamedTuple):
 
 
 def discover(inputs: Any, opener: Opener, output: str, *, for_qa: bool) -> Found:
-    """`inputs` is a location, a list of them, or a Python object that holds the records."""
-    if isinstance(inputs, str | os.PathLike):
-        inputs = [inputs]
+    """`inputs` is a location, a list of them, a Python object that holds the records, or a dict of those by split."""
     settings = opener.settings
-    if not (isinstance(inputs, list | tuple) and inputs and _are_locations(inputs)):
-        return Found(list(_object_files(inputs, settings.split, settings.language)), [])
+    files, skipped = list[InputFile](), []
+    for name, source in inputs.items() if isinstance(inputs, Mapping) else [(None, inputs)]:
+        if name in _COLUMNS:
+            raise InputError(f"A dict gives an input for each split, and has the key {name!r}. Give a list of records.")
+        split = settings.split or (None if name is None else SPLIT_WORDS.get(name, str(name)))
+        patterns = [source] if isinstance(source, str | os.PathLike) else source
+        if isinstance(patterns, list | tuple) and patterns and _are_locations(patterns):
+            found = _discover_files(patterns, opener, output, for_qa)
+            files += [dataclasses.replace(file, split=split) for file in found.files] if split else found.files
+            skipped += found.skipped
+        else:
+            files.append(_object_file(source, split or "train", settings.language))
+    if not files:
+        raise InputError("The input is an empty dict. Give paths, an iterable of texts or records, or an array.")
+    _check_distinct([file for file in files if file.format != OBJECTS and not is_token_array(file.source)])
+    return Found(files, skipped)
+
+
+def _discover_files(inputs: Iterable[Any], opener: Opener, output: str, for_qa: bool) -> Found:
     files, skipped = list[InputFile](), []
     inside_output = os.path.join(os.path.abspath(output), "")
     for pattern in map(os.fspath, inputs):
@@ -72,8 +90,12 @@ def discover(inputs: Any, opener: Opener, output: str, *, for_qa: bool) -> Found
                 files.append(_with_format(file, opener))
         if len(files) == before:
             raise InputError(f"{redact(pattern)} holds no data file. Name the files themselves.")
-    _check_distinct(files)
     return Found(files, skipped)
+
+
+def absolute(location: str) -> str:
+    """For another machine, whose working folder may differ."""
+    return location if is_url(location) else os.path.abspath(location)
 
 
 def spooled(file: InputFile, folder: str) -> InputFile:
@@ -101,18 +123,18 @@ def _are_locations(items: Iterable[Any]) -> bool:
 def _is_location(item: str | os.PathLike[str]) -> bool:
     if not isinstance(item, str) or item == STDIN or os.path.exists(item):
         return True
-    return not re.search(r"\s", item) and bool(is_url(item) or "/" in item or "*" in item or any(name_parts(item)[1:]))
+    if len(item) < 256 and item.isprintable() and any(name_parts(item)[1:]):
+        return True
+    return not re.search(r"\s", item) and (is_url(item) or "/" in item or "*" in item)
 
 
-def _object_files(inputs: Any, split: str | None, language: str | None) -> Iterator[InputFile]:
-    """A mapping, such as a `DatasetDict`, holds one input for each split."""
-    for name, source in inputs.items() if isinstance(inputs, Mapping) else [("train", inputs)]:
-        if isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable):
-            raise InputError(
-                f"The input is a {type(source).__name__}. Give paths, an iterable of texts or records, or an array."
-            )
-        named, format_ = SPLIT_WORDS.get(name, str(name)), "tokens" if is_token_array(source) else OBJECTS
-        yield InputFile(f"the {named} input", format_, None, split=split or named, language=language, source=source)
+def _object_file(source: Any, split: str, language: str | None) -> InputFile:
+    if isinstance(source, bytes) or not isinstance(source, Iterable):
+        raise InputError(
+            f"The input is a {type(source).__name__}. Give paths, an iterable of texts or records, or an array."
+        )
+    format_ = "tokens" if is_token_array(source) else OBJECTS
+    return InputFile(f"the {split} input", format_, None, split=split, language=language, source=source)
 
 
 def _files_of(entry: Entry, opener: Opener, languages_from_paths: bool) -> Iterator[tuple[InputFile, bool]]:
@@ -150,7 +172,7 @@ def _is_companion(file: InputFile, loose: bool) -> bool:
 
 
 def _with_format(file: InputFile, opener: Opener) -> InputFile:
-    """Settle the format of a file whose name tells none. A pipe's first bytes tell it."""
+    """Settle the format of a file whose name tells none. Its first bytes tell JSON from text."""
     if not file.format and _UNREAD.fullmatch(name_parts(file.name)[0]):
         raise InputError(
             f"{file.name} is in a format that wdsgen does not read. Unpack it, or save it as CSV or JSON Lines."
@@ -165,11 +187,13 @@ def _with_format(file: InputFile, opener: Opener) -> InputFile:
         packed = None if format_ == "tokens" else compression_of(head)
         if packed and not format_:
             raise InputError(f"{file.name} is compressed, so its format cannot be seen. Name it with --format.")
-        is_json = re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head)
         return dataclasses.replace(
-            file, format=format_ or ("jsonl" if is_json else "text"), compression=packed, source=source
+            file, format=format_ or ("jsonl" if _JSON.match(head) else "text"), compression=packed, source=source
         )
-    return file if file.format else dataclasses.replace(file, format=format_ or "text")
+    if not format_:
+        with opener.binary(file) as stream:
+            format_ = "jsonl" if _JSON_LINES.match(stream.read(8)) else "text"
+    return file if file.format else dataclasses.replace(file, format=format_)
 
 
 def _check_distinct(files: list[InputFile]) -> None:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsgen.inputs.files import MAX_RECORD_BYTES, Opener, not_encoded, too_large
-from wdsgen.inputs.json_files import check_not_utf16
+from wdsgen.inputs.files import MAX_RECORD_BYTES, NotTextError, Opener, check_not_utf16, not_encoded, too_large
 from wdsgen.inputs.lines import line_origin, read_lines
 from wdsgen.inputs.records import BadRecordError, Field, Notes, Origin, Piece, describe
 from wdsgen.inputs.tables import READERS
@@ -21,6 +20,7 @@ from wdsload.format.tokenizer import IGNORE_INDEX
 PIECE_CHARS = 1 << 18
 
 _TEXT_FIELDS = ("text", "content")
+_USUAL_TEXT = Field(_TEXT_FIELDS, "--text-field")
 _ID_FIELDS = ("input_ids", "tokens", "token_ids", "ids")
 
 
@@ -68,6 +68,9 @@ class DocumentReader:
             for name in given
             if (chosen := getattr(settings, f"{name}_field"))
         }
+        self._flags_given = [field.flag for field in self._fields.values()] + ["--text-field"] * bool(
+            settings.text_field
+        )
         if not (settings.prompt_field or settings.messages_field):
             self._fields["text"] = Field.named(settings.text_field, names, "--text-field")
 
@@ -75,17 +78,15 @@ class DocumentReader:
         file = piece.file
         if file.format in READERS:
             return self._records(piece)
-        if flags := [field.flag for field in self._fields.values() if field.names != self._default_text_names]:
-            raise InputError(f"{file.name} has no fields, so {flags[0]} cannot apply. Leave it out, or check --format.")
+        if self._flags_given:
+            raise InputError(
+                f"{file.name} has no fields, so {self._flags_given[0]} cannot apply. Leave it out, or check --format."
+            )
         if file.format == "tokens":
             return self._token_file(piece)
         if self._find_cut is None:
             raise InputError(f"{file.name} {_NEEDS_TOKENIZER}")
         return self._lines(piece) if self._settings.lines else self._whole_text(piece, self._find_cut)
-
-    @property
-    def _default_text_names(self) -> tuple[str, ...]:
-        return self._fields["text"].names if "text" in self._fields and not self._settings.text_field else ()
 
     def _next_record(self) -> int:
         self._notes.num_records += 1
@@ -119,8 +120,14 @@ class DocumentReader:
         if "prompt" in fields:
             exchange = Exchange(fields["prompt"].text(record), fields["response"].text(record))
             return exchange, len(exchange.prompt) + len(exchange.response)
-        value = fields["text"].get(record) if type(record) is dict or isinstance(record, Mapping) else record
+        has_fields = type(record) is dict or isinstance(record, Mapping)
+        value = fields["text"].get(record) if has_fields else record
         if isinstance(value, str) and "labels" not in fields:
+            if has_fields and not self._settings.text_field and not isinstance(_USUAL_TEXT.find(record), str):
+                raise BadRecordError(
+                    f"its token ids are {describe(value)}, not a list. Save them as JSON Lines or Parquet lists or,"
+                    " if that is the text, name it with --text-field."
+                )
             if self._find_cut is None:
                 raise InputError(f"{origin.place(number)} {_NEEDS_TOKENIZER}")
             return value, len(value)
@@ -154,24 +161,29 @@ class DocumentReader:
 
     def _whole_text(self, piece: Piece, find_cut: Callable[[str], int | None]) -> Iterator[Document]:
         blank = Document("", 0, Origin(piece.file), 0, self._next_record(), piece.file.language)
-        with self._opener.binary(piece.file) as stream:
-            if self._settings.is_strict_utf8:
-                check_not_utf16(stream.peek(2), piece.file)
-            with self._opener.text(piece.file, stream) as text:
+        is_begun = False
+        try:
+            with self._opener.binary(piece.file) as stream, self._opener.text(piece.file, stream) as text:
+                if self._settings.is_strict_utf8:
+                    check_not_utf16(stream.peek(2), piece.file)
                 for fragment in _fragments(iter(lambda: text.read(PIECE_CHARS), ""), blank, find_cut):
-                    if fragment.size:
+                    if is_begun := bool(fragment.size):
                         yield fragment
                     else:
                         self._notes.counts["empty documents skipped"] += 1
+        except NotTextError:
+            if is_begun or not self._settings.skip_bad:  # What was passed on cannot be taken back.
+                raise
+            self._notes.bad(piece.file.name, not_encoded(self._settings.encoding))
 
     def _token_file(self, piece: Piece) -> Iterator[Document]:
         file, origin = piece.file, Origin(piece.file, "id")
         layout = token_layout(file, self._opener)
-        at, bounds = piece.start, layout.bounds
-        record = 0
-        for ids in read_tokens(file, layout, self._opener, at, layout.num_tokens if piece.stop is None else piece.stop):
+        at, last = piece.start, layout.num_tokens if piece.stop is None else piece.stop
+        bounds, record = layout.bounds(at, last) if layout.bounds else None, 0
+        for ids in read_tokens(file, layout, self._opener, at, last, bounds):
             if at == piece.start and bounds is None and not layout.offset_bytes and file.source is None:
-                check_width(ids, file)
+                check_width(ids, file, self._settings.vocab_size)
             end = at + len(ids)
             marks = (
                 [] if bounds is None else bounds[bounds.searchsorted(at) : bounds.searchsorted(end, "right")].tolist()

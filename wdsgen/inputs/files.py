@@ -18,6 +18,10 @@ MAX_RECORD_BYTES = 256 << 20
 STDIN = "-"
 
 
+class NotTextError(InputError):
+    """A file is not in the encoding that was given."""
+
+
 @dataclass(frozen=True, slots=True)
 class InputFile:
     location: str
@@ -46,6 +50,10 @@ class Opener:
         self.settings, self.access, self._on_read = settings, access, on_read
         self._zip: tuple[str, zipfile.ZipFile] | None = None
         self._zip_stack = contextlib.ExitStack()
+
+    def quiet(self) -> "Opener":
+        """One whose reading does not move the progress bar."""
+        return Opener(self.settings, self.access)
 
     def close(self) -> None:
         self._zip = None
@@ -86,7 +94,7 @@ class Opener:
             place = ""
             if isinstance(error, UnicodeDecodeError) and not file.compression and stream.seekable():
                 place = f", byte {max(0, stream.tell() - len(error.object) + error.start):,}"
-            raise InputError(f"{file.name}{place}: {not_encoded(self.settings.encoding)}") from None
+            raise NotTextError(f"{file.name}{place}: {not_encoded(self.settings.encoding)}") from None
         finally:
             with contextlib.suppress(ValueError):
                 reader.detach()
@@ -107,6 +115,12 @@ def not_encoded(encoding: str) -> str:
         f"this is not {encoding} text. Name its encoding with --encoding (Windows often saves cp1252 or utf-16),"
         " or pass --encoding-errors replace."
     )
+
+
+def check_not_utf16(head: bytes, file: InputFile) -> None:
+    """Refuse such a file whole, since under --skip-bad each of its lines would be one bad record."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]:
+        raise NotTextError(f"{file.name}, line 1: {not_encoded('utf-8')}")
 
 
 def too_large(place: str) -> InputError:

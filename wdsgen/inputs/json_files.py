@@ -1,6 +1,5 @@
 """JSON Lines, JSON arrays and indented JSON. Either suffix may hold any of them."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from wdsgen.inputs.files import MAX_RECORD_BYTES, InputFile, Opener, not_encoded, too_large
+from wdsgen.inputs.files import MAX_RECORD_BYTES, InputFile, Opener, check_not_utf16, not_encoded, too_large
 from wdsgen.inputs.lines import line_origin, read_lines
 from wdsgen.inputs.records import BadRecordError, Field, Notes, Origin, Piece
 from wdsload.errors import InputError
@@ -17,14 +16,15 @@ from wdsload.errors import InputError
 _CHUNK_CHARS = 1 << 20
 _SPACE = re.compile(r"\s*")
 _NOT_LINES = re.compile(r'[\s\ufeff]*(\[\s*([{"\[\]]|$)|\{[ \t]*[\r\n])')
+_LINE_GOES_ON = re.compile(r"[\s\ufeff]*[{[][^\r\n]*[{[,:][ \t]*[\r\n]")
 _TOO_DEEP = "it is nested too deeply for a JSON parser. Flatten it."
 _decode = msgspec.json.Decoder().decode
 
 
-def has_lines(stream: BufferedReader, opener: Opener) -> bool:
+def has_lines(stream: BufferedReader, file: InputFile, opener: Opener) -> bool:
     """Whether the file has a value on each line, by its first bytes, which stay unread."""
-    head = stream.peek(4096)[:4096]
-    return not _NOT_LINES.match(head.decode(opener.settings.encoding, "ignore"))
+    head = stream.peek(4096)[:4096].decode(opener.settings.encoding, "ignore")
+    return not (_NOT_LINES.match(head) or (file.format == "json" and _LINE_GOES_ON.match(head)))
 
 
 def read_json(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes) -> Iterator[tuple[Origin, int, Any]]:
@@ -32,7 +32,7 @@ def read_json(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Note
     with opener.binary(piece.file) as stream:
         if not piece.start and opener.settings.is_strict_utf8:
             check_not_utf16(stream.peek(2), piece.file)
-        if piece.start or has_lines(stream, opener):
+        if piece.start or has_lines(stream, piece.file, opener):
             for number, line in read_lines(piece, opener, stream, origin):
                 try:
                     yield origin, number, _decode(line)
@@ -41,12 +41,6 @@ def read_json(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Note
         else:
             with opener.text(piece.file, stream) as text:
                 yield from _Values(text, origin, notes)
-
-
-def check_not_utf16(head: bytes, file: InputFile) -> None:
-    """Refuse such a file whole, since under --skip-bad each of its lines would be one bad record."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]:
-        raise InputError(f"{file.name}, line 1: {not_encoded('utf-8')}")
 
 
 def _second_look(line: bytes, origin: Origin, number: int, notes: Notes) -> Iterator[tuple[Origin, int, Any]]:
@@ -74,6 +68,8 @@ def _checked(value: Any) -> Any:
         raise BadRecordError(
             "it holds half of a surrogate pair, which is not text. Remove the \\ud... escape."
         ) from None
+    except RecursionError:
+        raise BadRecordError(_TOO_DEEP) from None
     return value
 
 

@@ -16,8 +16,7 @@ def line_origin(piece: Piece, opener: Opener) -> Origin:
     def count_before() -> int:
         if not piece.start:
             return 0
-        quiet = Opener(opener.settings, opener.access)
-        with quiet.binary(piece.file) as stream:
+        with opener.quiet().binary(piece.file) as stream:
             return sum(len(chunk.splitlines()) for chunk in _raw_chunks(stream, 0, piece.start))
 
     return Origin(piece.file, "line", count_before)

@@ -1,6 +1,8 @@
-"""What a file's path says about it: its format, split and language."""
+"""What a file's path says about it: its format, split and language. Also the spelling of those names."""
 
+import functools
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from wdsload.storage.compressed import DECOMPRESSORS
@@ -57,6 +59,14 @@ def language_of(stem: str, folders: Sequence[str]) -> str | None:
     """A language code that is a dotted part of the stem, as in `xquad.de`, or names a folder, as in `de/train`."""
     names = [*reversed(stem.split(".")), *reversed(folders)]
     return next((name for name in names if _LANGUAGE.fullmatch(name)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def tidy_label(label: str) -> str:
+    """One spelling for a language that was typed in several, such as "en", "EN" and "en."."""
+    label = unicodedata.normalize("NFKC", label).strip()
+    code = label.rstrip(".").lower()
+    return code if code in _ISO_639_1.split() else label
 
 
 def _last_suffix(name: str) -> tuple[str, str]:

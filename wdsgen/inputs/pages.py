@@ -5,8 +5,10 @@ import itertools
 import json
 import re
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from wdsgen.inputs.files import InputFile, Opener
 from wdsgen.inputs.naming import SPLIT_WORDS
@@ -14,6 +16,8 @@ from wdsgen.inputs.records import MISSING, BadRecordError, Field, Notes, Piece, 
 from wdsgen.inputs.tables import READERS
 from wdsload.errors import InputError
 from wdsload.format.qa import Page
+
+_QAS = Field(("qas",), "--format")
 
 
 class PlacedPage(NamedTuple):
@@ -51,17 +55,17 @@ class PageReader:
                     if (pairs := self._pairs.get(record)) is not None:
                         pages = [self._page(file, record, self._page_id.get(record), pairs)]
                     elif isinstance(articles := record.get("data", [record] if "paragraphs" in record else None), list):
-                        pages = list(self._squad(file, articles))
+                        pages = list(self._squad(file, articles, origin.place(number)))
                     else:
                         rows.add(self._page(file, record, self._row_id.get(record), [record]))
                         continue
                 except BadRecordError as error:
                     self._notes.bad(origin.place(number), error)
                     continue
-                yield from self._filled(iter(pages))
+                yield from self._filled(pages)
             yield from self._filled(rows.pages())
 
-    def _filled(self, pages: Iterator[PlacedPage]) -> Iterator[PlacedPage]:
+    def _filled(self, pages: Iterable[PlacedPage]) -> Iterator[PlacedPage]:
         for placed in pages:
             if placed.page.questions:
                 yield placed
@@ -69,12 +73,14 @@ class PageReader:
                 self._notes.counts["empty pages skipped"] += 1
 
     def _page(self, file: InputFile, record: Mapping[str, Any], page_id: Any, pairs: Any) -> PlacedPage:
-        if not isinstance(pairs, list | tuple):
+        if isinstance(pairs, Mapping):
+            pairs = _transposed(pairs)
+        if not isinstance(pairs, list | tuple | np.ndarray):
             raise BadRecordError(f"its pairs are {describe(pairs)}, not a list. Fix the record.")
         texts = [(_text(self._question, pair), _text(self._answer, pair)) for pair in pairs]
         kept = [(question, answer) for question, answer in texts if question.strip() and answer.strip()]
-        domain = self._domain.get(record)
-        domain = None if domain is None else str(domain).strip() or None
+        domain = self._domain.get(record)  # A data frame has NaN for none.
+        domain = None if domain is None or domain != domain else str(domain).strip() or None
         page = Page(_page_id(page_id, file), domain, [pair[0] for pair in kept], [pair[1] for pair in kept])
         split = self._settings.split or self._split.label(record) or file.split
         language = self._settings.language or self._language.label(record) or file.language
@@ -82,17 +88,27 @@ class PageReader:
             self._notes.counts["pairs with an empty side skipped"] += len(texts) - len(kept)
         return PlacedPage(page, self._settings.split or SPLIT_WORDS.get(split.lower(), split), language)
 
-    def _squad(self, file: InputFile, articles: list[Any]) -> Iterator[PlacedPage]:
-        """A paragraph is a page, and its article's title is the domain."""
+    def _squad(self, file: InputFile, articles: list[Any], place: str) -> Iterator[PlacedPage]:
+        """A paragraph is a page, and its article's title is the domain. A bad one does not take the file with it."""
         for number, article in enumerate(articles, 1):
-            try:
-                paragraphs = Field(("paragraphs",), "--format").get(article)
-                title = article.get("title")
-                for at, paragraph in enumerate(paragraphs if isinstance(paragraphs, list) else [paragraphs]):
-                    pairs = Field(("qas",), "--format").get(paragraph)
-                    yield self._page(file, {"domain": title, **article}, f"{title or number}/{at}", pairs)
-            except BadRecordError as error:
-                raise BadRecordError(f"in article {number}, {error}") from None
+            paragraphs = article.get("paragraphs") if isinstance(article, Mapping) else None
+            if not isinstance(paragraphs, list):
+                self._notes.bad(f"{place}, article {number}", "it has no list of 'paragraphs'. Fix the record.")
+                continue
+            title = article.get("title")
+            for at, paragraph in enumerate(paragraphs):
+                try:
+                    yield self._page(file, {"domain": title, **article}, f"{title or number}/{at}", _QAS.get(paragraph))
+                except BadRecordError as error:
+                    self._notes.bad(f"{place}, article {number}, paragraph {at + 1}", error)
+
+
+def _transposed(columns: Mapping[str, Any]) -> Any:
+    """Hugging Face datasets stores a sequence of records as one list for each field."""
+    lists = columns.values()
+    if not all(isinstance(values, list | np.ndarray) for values in lists) or len(set(map(len, lists))) != 1:
+        return columns
+    return [dict(zip(columns, pair, strict=True)) for pair in zip(*lists, strict=True)]
 
 
 def _text(field: Field, pair: Any) -> str:
@@ -123,6 +139,8 @@ def _page_id(value: Any, file: InputFile) -> int | str | None:
         return int(value)
     if isinstance(value, list | Mapping):
         raise BadRecordError(f"its page id is {describe(value)}. Name another field with --page-id-field.")
+    if isinstance(value, np.integer):
+        return int(value)
     return value if value is None or type(value) is int else str(value)
 
 

@@ -2,16 +2,19 @@
 
 import functools
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from wdsgen.inputs.files import InputFile
+from wdsgen.inputs.naming import tidy_label
 from wdsgen.settings import is_name
 from wdsload.errors import InputError
 
 MAX_LISTED = 1000
+BAD_RECORDS = "bad records skipped"
 MISSING: Any = object()
 
 
@@ -52,7 +55,7 @@ class Notes:
     def bad(self, place: str, problem: object) -> None:
         if not self.skip_bad:
             raise InputError(f"{place}: {problem} To leave out such records, pass --skip-bad.") from None
-        self.counts["bad records skipped"] += 1
+        self.counts[BAD_RECORDS] += 1
         if len(self.bad_records) < MAX_LISTED:
             self.bad_records.append(f"{place}: {problem}")
 
@@ -74,16 +77,22 @@ class Field:
 
     def find(self, record: Mapping[str, Any]) -> Any:
         """The value, which may be None, or MISSING."""
-        for name in self.names:
-            if (value := record.get(name)) is not None:
+        if (value := record.get(self.names[0])) is not None:
+            return value
+        found = MISSING
+        for key, inner in _keys_for(self.names, tuple(record)):
+            value = record[key]
+            if inner:
+                value = Field((inner,), self.flag).find(value) if isinstance(value, Mapping) else MISSING
+            if value is None:
+                found = None
+            elif value is not MISSING:
                 return value
-        by_name = {plain(str(key)): value for key, value in record.items()}
-        present = [value for name in self.names if (value := _dig(by_name, name)) is not MISSING]
-        return next((value for value in present if value is not None), None if present else MISSING)
+        return found
 
     def get(self, record: Any) -> Any:
         """The value. None only if the field is not required."""
-        if not isinstance(record, Mapping):
+        if type(record) is not dict and not isinstance(record, Mapping):
             raise BadRecordError(f"it is {describe(record)}, not a record with fields.")
         value = self.find(record)
         if value is not MISSING and value is not None:
@@ -104,7 +113,7 @@ class Field:
     def label(self, record: Any) -> str | None:
         """A language or a split."""
         value = self.get(record)
-        name = "" if value is None else str(value).strip()
+        name = "" if value is None else tidy_label(str(value))
         if not name and not self.required:
             return None
         if not (isinstance(value, str | int) and is_name(name)):
@@ -120,17 +129,15 @@ def plain(name: str) -> str:
 
 
 def describe(value: Any) -> str:
-    text = repr(value)
-    return f"the {type(value).__name__} {text if len(text) <= 60 else text[:57] + '...'}"
+    return f"the {type(value).__name__} {reprlib.repr(value)[:80]}"
 
 
-def _dig(by_name: Mapping[str, Any], name: str) -> Any:
-    if plain(name) in by_name or "." not in name:
-        return by_name.get(plain(name), MISSING)
-    outer, _, inner = name.partition(".")
-    nested = by_name.get(plain(outer))
-    return (
-        _dig({plain(str(key)): value for key, value in nested.items()}, inner)
-        if isinstance(nested, Mapping)
-        else MISSING
-    )
+@functools.lru_cache(maxsize=1024)
+def _keys_for(names: tuple[str, ...], keys: tuple[Any, ...]) -> list[tuple[Any, str]]:
+    """The keys that may hold one of `names`, best first, each with what is left of a dotted name."""
+    found = []
+    for name in names:
+        outer, _, inner = name.partition(".")
+        found += [(key, "") for key in sorted(keys, key=lambda key: key != name) if plain(str(key)) == plain(name)]
+        found += [(key, inner) for key in keys if inner and plain(str(key)) == plain(outer)]
+    return found

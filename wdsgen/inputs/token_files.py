@@ -1,24 +1,26 @@
 """Files of token ids: `.npy`, headerless (nanoGPT, OLMo), llm.c, Megatron and datatrove."""
 
 import contextlib
+import itertools
+import os
 import struct
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from wdsgen.inputs.files import InputFile, Opener
-from wdsload.arrays import Array, offsets
-from wdsload.errors import InputError, NotFoundError
+from wdsgen.inputs.token_indexes import INDEX_BY_SUFFIX, PARSE_ERRORS, TokenIndex, bounds_in
+from wdsload.arrays import Array
+from wdsload.errors import InputError, NotFoundError, WdsError
 
 CHUNK_TOKENS = 1 << 20
 
 _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLM_C_HEADER_BYTES = 1024
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
-_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
+_LARGEST_LIKELY_ID = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,11 @@ class TokenLayout:
     dtype: np.dtype[Any]
     offset_bytes: int
     num_tokens: int
-    bounds: Array | None = None
-    """Where each document starts, and the end. None if the file does not say."""
+    bounds: Callable[[int, int], Array] | None = None
+    """The edges of documents, from the first at or after one place to the first at or after another.
+
+    None if the file does not mark documents.
+    """
 
 
 def is_token_array(source: Any) -> bool:
@@ -57,15 +62,21 @@ def token_layout(file: InputFile, opener: Opener) -> TokenLayout:
     if (expected := layout.offset_bytes + layout.num_tokens * layout.dtype.itemsize) != file.size_bytes:
         raise InputError(
             f"{file.name} has {file.size_bytes:,} bytes, and {layout.num_tokens:,} ids of {layout.dtype.name} would"
-            " make"
-            f" {expected:,}. The file is cut, or --dtype is wrong."
+            f" make {expected:,}. The file is cut, or --dtype is wrong."
         )
     return layout
 
 
-def read_tokens(file: InputFile, layout: TokenLayout, opener: Opener, start: int, stop: int) -> Iterator[Array]:
-    """The ids from `start` to `stop`, some at a time."""
-    edges = [(first, min(stop, first + CHUNK_TOKENS)) for first in range(start, stop, CHUNK_TOKENS)]
+def read_tokens(
+    file: InputFile, layout: TokenLayout, opener: Opener, start: int, stop: int, bounds: Array | None = None
+) -> Iterator[Array]:
+    """The ids from `start` to `stop`, some at a time. A chunk ends at one of `bounds` if it can."""
+    cuts = [start]
+    while cuts[-1] < stop:
+        reach = min(stop, cuts[-1] + CHUNK_TOKENS)
+        bound = 0 if bounds is None else int(bounds[bounds.searchsorted(reach, "right") - 1])
+        cuts.append(bound if cuts[-1] < bound <= reach else reach)
+    edges = itertools.pairwise(cuts)
     if file.source is not None:
         yield from (np.asarray(file.source[first:last]) for first, last in edges)
         return
@@ -78,8 +89,13 @@ def read_tokens(file: InputFile, layout: TokenLayout, opener: Opener, start: int
             yield np.frombuffer(data, layout.dtype)
 
 
-def check_width(ids: Array, file: InputFile) -> None:
-    """A --dtype that is too narrow shows as a high half that is nearly always 0 or 1."""
+def check_width(ids: Array, file: InputFile, vocab_size: int | None) -> None:
+    """A --dtype that is too wide shows as huge ids, and one that is too narrow as a high half of 0 or 1."""
+    if not vocab_size and ids.max() >= _LARGEST_LIKELY_ID:
+        raise InputError(
+            f"{file.name} holds the id {ids.max():,} when read as {ids.dtype.name}. Give a narrower --dtype, such as"
+            " uint16, or --vocab-size if the ids are really that large."
+        )
     low, high = ids[: len(ids) // 2 * 2].reshape(-1, 2).T
     if len(low) >= 32 and ids.itemsize > 1 and high.max() <= 3 < low.max() and len(np.unique(low)) > 8:
         raise InputError(
@@ -109,7 +125,12 @@ def _npy(stream: BinaryIO, file: InputFile) -> TokenLayout:
             f"{file.name} has the shape {shape}, or is cut. Save one stream of ids,"
             " or a row for each document in C order."
         )
-    return TokenLayout(dtype, stream.tell(), shape[0] * shape[1], np.arange(shape[0] + 1) * shape[1])
+    num_rows, width = shape
+
+    def bounds(start: int, stop: int) -> Array:
+        return np.arange(-(-start // width), -(-stop // width) + 1) * int(width)
+
+    return TokenLayout(dtype, stream.tell(), num_rows * width, bounds)
 
 
 def _llm_c(head: bytes) -> TokenLayout | None:
@@ -120,40 +141,26 @@ def _llm_c(head: bytes) -> TokenLayout | None:
 def _indexed(file: InputFile, opener: Opener) -> TokenLayout | None:
     """The layout that an index beside the file gives."""
     path, mark, query = file.location.partition("?") if file.location.startswith("http") else (file.location, "", "")
-    if file.member or not path.endswith((".bin", ".ds")):
+    stem, suffix = os.path.splitext(path)
+    if file.member or suffix not in INDEX_BY_SUFFIX:
         return None
-    index_path, parse = (path[:-4] + ".idx", _megatron) if path.endswith(".bin") else (path + ".index", _datatrove)
-    index = InputFile(index_path + mark + query, "tokens", None)
-    with contextlib.suppress(NotFoundError), opener.binary(index) as stream:
-        try:
-            return parse(stream.read(), file.size_bytes or 0)
-        except (ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
-            raise InputError(f"{index.name} is not an index of {file.name} ({error}). Copy both again.") from None
+    index_suffix, open_index = INDEX_BY_SUFFIX[suffix]
+    beside = InputFile(stem + index_suffix + mark + query, "tokens", None)
+
+    @contextlib.contextmanager
+    def opened() -> Iterator[TokenIndex]:
+        with opener.quiet().binary(beside) as stream:
+            try:
+                yield open_index(stream, file.size_bytes or 0)
+            except WdsError:
+                raise
+            except PARSE_ERRORS as error:
+                raise InputError(f"{beside.name} is not an index of {file.name} ({error}). Copy both again.") from None
+
+    def bounds(start: int, stop: int) -> Array:
+        with opened() as index:
+            return bounds_in(index, start, stop)
+
+    with contextlib.suppress(NotFoundError), opened() as index:
+        return TokenLayout(index.dtype, 0, index.num_tokens, bounds)
     return None
-
-
-def _megatron(index: bytes, size_bytes: int) -> TokenLayout:
-    magic, version, code, num_sequences, num_documents = _MEGATRON_HEADER.unpack_from(index)
-    if (magic, version) != (b"MMIDIDX\0\0", 1):
-        raise ValueError("it has another header than Megatron's")
-    dtype, at = np.dtype(_MEGATRON_DTYPES[code]), _MEGATRON_HEADER.size
-    lengths = np.frombuffer(index, "<i4", num_sequences, at)
-    pointers = np.frombuffer(index, "<i8", num_sequences, at + 4 * num_sequences)
-    firsts = np.frombuffer(index, "<i8", num_documents, at + 12 * num_sequences)
-    starts = offsets(lengths)
-    if lengths.min(initial=0) < 0 or firsts.min(initial=0) < 0 or (pointers != starts[:-1] * dtype.itemsize).any():
-        raise ValueError("its sequences do not lie end to end")
-    return TokenLayout(dtype, 0, int(starts[-1]), _bounds(starts[firsts], int(starts[-1])))
-
-
-def _datatrove(index: bytes, size_bytes: int) -> TokenLayout:
-    ends = np.frombuffer(index, "<i8")
-    count = int(ends[-1]) if len(ends) else 0
-    return TokenLayout(np.dtype("<u4" if count and size_bytes == 4 * count else "<u2"), 0, count, _bounds(ends, count))
-
-
-def _bounds(edges: Array, count: int) -> Array:
-    bounds = np.concatenate([[0], edges, [count]]).astype(np.int64)
-    if (np.diff(bounds) < 0).any():
-        raise ValueError("its documents are out of order")
-    return np.unique(bounds)

@@ -32,7 +32,8 @@ def plan_units(pieces: Sequence[Piece], opener: Opener, *, cut_files: bool) -> l
             weight = size_bytes * (_COMPRESSION_RATIO if piece.file.compression else 1)
             if load and (load + weight > limit or len(units[-1].pieces) == MAX_FILES_PER_UNIT):
                 openers = {split: _closing_id(before, opener) for split, before in last.items()}
-                units, load = [*units, Unit(len(units), openers=openers)], 0
+                units.append(Unit(len(units), openers=openers))
+                load = 0
             units[-1].pieces.append(piece)
             units[-1].size_bytes += size_bytes
             load += weight
@@ -72,7 +73,7 @@ def _cut(piece: Piece, opener: Opener) -> Iterator[tuple[Piece, int]]:
     count = max(1, -(-(stop - start) * item_bytes // limit))
     edges = [start + (stop - start) * part // count for part in range(count + 1)]
     if bounds is not None:
-        edges = sorted(set(bounds[bounds.searchsorted(edges)].tolist()))
+        edges = sorted({start, *(int(bounds(edge, edge)[0]) for edge in edges[1:-1]), stop})
     for first, last in itertools.pairwise(edges):
         yield Piece(file, first, last), (last - first) * item_bytes
 
@@ -82,7 +83,7 @@ def _can_cut(file: InputFile, opener: Opener) -> bool:
         return False
     if file.format in ("jsonl", "json") and opener.settings.is_strict_utf8:
         with opener.binary(file) as stream:
-            return has_lines(stream, opener)
+            return has_lines(stream, file, opener)
     return file.format == "parquet" or (
         file.format == "text" and opener.settings.lines and opener.settings.is_strict_utf8
     )

@@ -41,12 +41,14 @@ class FastTokenizer:
         ]
         unusual = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
         ordinary = [token for token in parsed.get("added_tokens", []) if not token["special"]]
+        specials = "\0".join(token["content"] for token in parsed.get("added_tokens", []) if token["special"])
         return (
             "merges" in model
             and not any(map(model.get, unusual))
             and parsed.get("normalizer") in (None, {"type": "NFC"})
             and [{k: v for k, v in step.items() if k != "trim_offsets"} for step in steps] in PRE_TOKENIZERS.values()
             and not any(token[name] for token in ordinary for name in ("lstrip", "rstrip", "single_word"))
+            and not any(token["content"] in specials for token in ordinary)
         )
 
     def declined(self, texts: Sequence[str]) -> list[int]:

@@ -33,6 +33,8 @@ class Backends:
         self.parsed: dict[str, Any] = msgspec.json.decode(definition)
         self.reference = parse_tokenizer(definition, parse_special_tokens=parse_special_tokens)
         self.specials = {token["content"]: token for token in self.parsed.get("added_tokens", []) if token["special"]}
+        model = self.parsed["model"]
+        self.unknown = model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
         self.lock = threading.Lock()
         self._may_be_fast = not parse_special_tokens and FastTokenizer.suits(self.parsed)
 
@@ -97,12 +99,14 @@ class SubwordEncoder(Encoder):
                 f"The end token is {self.eos_id}, and {source.name!r} has {self.vocab_size} ids. Fix --eos-id."
             )
         self._spelled = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or r"(?!)")
+        self._is_special = np.zeros(self.vocab_size, bool)
+        if not parse_special_tokens:
+            self._is_special[[vocabulary[name] for name in specials if name != self.backends.unknown]] = True
         self._heads = sorted({name[:2] for name in specials})
 
     @property
     def backends(self) -> Backends:
-        assert self.definition
-        return _backends(self.definition, self.parses_special_tokens)
+        return _backends(self.source.json, self.parses_special_tokens)
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         backends = self.backends
@@ -112,11 +116,8 @@ class SubwordEncoder(Encoder):
             (ids, lengths), again, careful = fast.encode(texts), fast.declined(texts), backends.reference
         else:
             ids, lengths = _encode(backends.reference, texts)
-            again = (
-                []
-                if self.parses_special_tokens
-                else [at for at, text in enumerate(texts) if self.count_spelled([text])]
-            )
+            spelled = np.flatnonzero(self._is_special[ids])
+            again = np.unique(lengths.cumsum().searchsorted(spelled, "right")).tolist()
             with backends.lock:
                 careful = backends.literal if again else None
         if not again:

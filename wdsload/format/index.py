@@ -34,6 +34,10 @@ def encode_columns(columns: Mapping[str, Array]) -> bytes:
     return _SKIPPABLE_FRAME.pack(_SKIPPABLE_MAGIC, len(payload)) + payload
 
 
+def is_index(data: bytes) -> bool:
+    return data.startswith(_SKIPPABLE_MAGIC.to_bytes(4, "little"))
+
+
 def decode_columns(frame: bytes) -> dict[str, Array]:
     payload = frame[_SKIPPABLE_FRAME.size :]
     if not 0 < zstandard.frame_content_size(payload) <= MAX_INDEX_BYTES:
