@@ -233,7 +233,7 @@ def test_a_folder_as_downloaded_gives_its_data_in_natural_order(put, tmp_path):
 
 
 def test_globs_and_braces_name_files_once(put, read):
-    folder = [put(f"{name}.txt", name) for name in "abc"][0].parent
+    (folder,) = {put(f"{name}.txt", name).parent for name in "abc"}
     assert read(f"{folder}/*.txt") == ["a", "b", "c"]
     assert read(f"{folder}/{{c,a}}.txt") == ["c", "a"]
     with pytest.raises(InputError, match="a.txt is named twice"):
