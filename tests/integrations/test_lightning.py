@@ -42,6 +42,8 @@ class Recorder(L.LightningModule):
     def validation_step(self, batch):
         if not self.trainer.sanity_checking:
             self.note("validation", batch)
+        targets = batch["targets"][batch["targets"] != -100]
+        self.log("mean_target", targets.sum() / max(len(targets), 1), batch_size=len(targets), sync_dist=True)
 
     def test_step(self, batch):
         self.note("test", batch)
@@ -140,6 +142,17 @@ def test_a_checkpoint_from_other_options_is_refused_also_at_an_epochs_end(data, 
         fit(DataModule(data, 4, seed=1), tmp_path / "step=4.ckpt", max_epochs=2)
 
 
+def test_a_resume_may_change_the_mixture_if_that_is_allowed(data, tmp_path):
+    sources = {"old": data, "new": counting_windows(tmp_path / "new", 15, first=100)}
+    callbacks, changed = [saver(tmp_path, every_n_train_steps=2)], {"weights": {"old": 1, "new": 3}}
+    fit(DataModule(sources, 4, weights={"old": 3, "new": 1}), None, callbacks, max_steps=2, limit_val_batches=0)
+    job = {"checkpoint": tmp_path / "step=2.ckpt", "max_steps": 4, "limit_val_batches": 0}
+    with pytest.raises(wdsload.StateError, match="allow_changes"):
+        fit(DataModule(sources, 4, **changed), **job)
+    resumed = fit(DataModule(sources, 4, allow_changes=["weights"], **changed), **job)
+    assert sum(row >= 100 for row in joined(resumed.seen["train"])) == 6
+
+
 def test_fit_needs_no_validation_split_and_test_names_its_missing_one(tmp_path):
     module = DataModule(counting_windows(tmp_path / "data", 6), 4)
     model = fit(module, max_epochs=1)
@@ -195,7 +208,10 @@ def test_two_processes_of_pytorch_lightning_read_each_sample_once_and_resume_exa
     assert steps[:4] != steps[4:]
     validated = joined(batch for report in reports for batch in report["whole"]["validation"])
     assert sorted(validated) == sorted(2 * list(range(0, 44, 4)))
+    alone = fit(DataModule(data, 4), tmp_path / "checkpoints" / "step=3.ckpt", max_epochs=2)
+    assert list(map(sorted, alone.seen["train"])) == list(map(sorted, steps[3:]))
     for report in reports:
+        assert report["mean_target"] == pytest.approx(22.5)  # Of 1 to 44, logged the way that the manual does.
         assert report["resumed"]["train"] == report["whole"]["train"][3:]
         assert report["weights"][0] == report["weights"][1] != 1
 
@@ -223,4 +239,5 @@ elif __name__ == "__main__":
     whole = fit(DataModule("data", 2), callbacks=[saver("checkpoints", every_n_train_steps=3)], **job)
     resumed = fit(DataModule("data", 2), "checkpoints/step=3.ckpt", **job)
     report = {"whole": whole.seen, "resumed": resumed.seen, "weights": [whole.weight.item(), resumed.weight.item()]}
+    report["mean_target"] = whole.trainer.callback_metrics["mean_target"].item()
     Path(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(report))

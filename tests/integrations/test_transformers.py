@@ -20,8 +20,13 @@ pytestmark = pytest.mark.slow
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 SETTINGS = {
-    "use_cpu": True, "disable_tqdm": True, "optim": "sgd", "learning_rate": 0.5,
-    "num_train_epochs": 2, "gradient_accumulation_steps": 2, "save_strategy": "no",
+    "use_cpu": True,
+    "disable_tqdm": True,
+    "optim": "sgd",
+    "learning_rate": 0.5,
+    "num_train_epochs": 2,
+    "gradient_accumulation_steps": 2,
+    "save_strategy": "no",
 }
 
 
@@ -89,6 +94,30 @@ def test_every_checkpoint_resumes_exactly(folder, options, settings, behind):
         assert weights(resumed) == weights(whole)
 
 
+def test_a_resume_is_exact_with_dropout_and_evaluations_between_updates(folder):
+    def run(checkpoint=None):
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, attention_dropout=0.5, **SIZES))
+        every_update = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
+        arguments = transformers.TrainingArguments(folder / "out", **SETTINGS | every_update)
+        trainer = Trainer(model, arguments, train_dataset=load(folder), eval_dataset=load(folder, split="validation"))
+        trainer.train(checkpoint)
+        return weights(trainer), [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+
+    whole = run()
+    assert len(whole[1]) == 6
+    assert run(str(folder / "out" / "checkpoint-2")) == run(str(folder / "out" / "checkpoint-3")) == whole
+
+
+def test_compute_metrics_sees_each_row_once_and_no_filler(folder):
+    trainer = make(folder, include_for_metrics=["inputs"])
+    trainer.compute_metrics = lambda found: {
+        "rows": [found.inputs[:, 0].tolist(), found.label_ids[:, 0].tolist(), len(found.predictions)]
+    }
+    metrics = trainer.evaluate(load(folder, split="validation", last_batch="pad"))
+    assert metrics["eval_rows"] == [list(range(1, 8)), list(range(1, 8)), 7]
+
+
 def test_the_last_checkpoint_of_an_epoch_is_found_and_starts_the_next(folder):
     trained(folder, num_train_epochs=1, save_strategy="epoch")
     resumed = make(folder)
@@ -129,6 +158,7 @@ def test_the_evaluation_loss_is_the_mean_over_all_targets(folder, options):
         ({"layout": "shifted"}, {}, 'layout="hf"'),
         ({"batch_size": None}, {}, "batch_size"),
         ({"batch_size": None, "max_tokens": 64}, {}, "epochs=None"),
+        ({"rank": 0, "world_size": 2}, {}, "one of 2 parts"),
         ({}, {"auto_find_batch_size": True}, "auto_find_batch_size"),
     ],
 )

@@ -43,6 +43,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
         _check_batched(loader)
+        if loader.world_size > self.args.world_size:
+            raise OptionError(
+                f"The loader reads one of {loader.world_size} parts, and Trainer runs {self.args.world_size} processes,"
+                " so data would be left out. Fix the loader's world_size or, under torchrun on CPUs, set use_cpu=True."
+            )
         if self.args.auto_find_batch_size:
             raise OptionError("auto_find_batch_size cannot change a loader's batch_size. Leave it out.")
         is_one_epoch = self.args.max_steps < 0 and self.args.num_train_epochs <= 1
