@@ -82,7 +82,7 @@ def minio(folder, bucket="bucket"):
 
 
 @contextlib.contextmanager
-def rangeless(folder):
+def rangeless(folder, tls_context=None):
     """The server of `python -m http.server`, which ignores Range. `url.log` lists the paths asked for."""
 
     class Handler(http.server.SimpleHTTPRequestHandler):
@@ -95,7 +95,7 @@ def rangeless(folder):
         def log_message(self, *_):
             pass
 
-    with _serving(Handler) as url:
+    with _serving(Handler, tls_context) as url:
         url.log = []
         yield url
 
@@ -142,6 +142,16 @@ def proxy(upstream_url, delay_s=0, faults=FAULTS, fault_rate=0, seed=0, rule=Non
         url.faults, url.log = Counter(), []
         url.rule, url.delay_s, url.fault_rate = rule, delay_s, fault_rate
         yield url
+
+
+def run_python(script, argument_lists, **environment):
+    """Runs clients at once, one process for each list of arguments, and returns their outputs."""
+    command = [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{script}"]  # It is slow to import.
+    settings = {"env": {**os.environ, **environment}, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([*command, *map(str, arguments)], **settings) for arguments in argument_lists]
+    outputs = [process.communicate()[0] for process in processes]
+    assert not any(process.returncode for process in processes)
+    return outputs
 
 
 class _Relay(http.server.BaseHTTPRequestHandler):
@@ -216,11 +226,13 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def _serving(handler):
+def _serving(handler, tls_context=None):
     with _Server((HOST, 0), handler) as server:
+        if tls_context:
+            server.socket = tls_context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield Url(f"http://{HOST}:{server.server_port}")
+            yield Url(f"{'https' if tls_context else 'http'}://{HOST}:{server.server_port}")
         finally:
             server.shutdown()
 

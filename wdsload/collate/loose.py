@@ -24,6 +24,8 @@ from wdsload.options import Options
 
 Sample = Mapping[str, Any]
 
+_NARROW = (np.dtype("uint16"), np.dtype("uint32"))
+
 
 def count_rows(sample: Sample) -> int:
     if "page_id" in sample:
@@ -85,7 +87,14 @@ def _scalar(value: Any) -> int:
 
 
 def _id_bytes(ids: Any) -> bytes:
-    return np.asarray(ids).astype("<u4").tobytes()
+    given = np.asarray(ids)
+    stored = given.astype("<u4") if given.dtype.kind in "iuf" else None
+    if stored is None or given.ndim != 1 or not (given.dtype in _NARROW or np.array_equal(given, stored)):
+        raise OptionError(
+            f"pad_collate needs a flat list of whole numbers from 0 to 2**32 - 1 as a sample's ids, and got {given!r}."
+            " Convert them in a map stage before it."
+        )
+    return stored.tobytes()
 
 
 def _row(sample: Sample) -> Row:
@@ -104,9 +113,15 @@ def _row(sample: Sample) -> Row:
 def _row_of_single(sample: Sample) -> Row:
     """Undo the layout of one of `load`'s single samples."""
     inputs, labels = np.asarray(sample["input_ids"]), np.asarray(sample.get("targets", sample.get("labels")))
-    real = np.asarray(sample.get("attention_mask", labels * 0 + 1), bool)
+    real = np.array(sample.get("attention_mask", labels * 0 + 1), bool)
+    if "targets" in sample and "attention_mask" not in sample:
+        # A short window has no mask. Its padding starts where a target is not the next input.
+        for last in np.flatnonzero((labels[:-1] != IGNORE_INDEX) & (labels[:-1] != inputs[1:]))[-1:]:
+            real[last + 1 :] = labels[last + 1 :] != IGNORE_INDEX
     inputs, labels = inputs[real], labels[real]
     is_target = labels != IGNORE_INDEX
+    if (labels[:-1] != (inputs[1:] if "targets" in sample else inputs[:-1]))[is_target[:-1]].any():
+        raise OptionError("pad_collate makes targets from input_ids, and a sample has others. Change them after it.")
     starts = np.asarray(sample["position_ids"])[real] == 0 if "position_ids" in sample else None
     if "targets" in sample:
         inputs, is_target = np.append(inputs, labels[-1:].clip(0)), np.append(False, is_target)

@@ -45,12 +45,24 @@ def explained(name: str) -> Iterator[None]:
     except FileNotFoundError:
         raise NotFoundError(f"{name} does not exist. Check the URL, or upload the file again.") from None
     except Exception as error:
-        status = getattr(error, "status_code", None) or getattr(error, "code", None)
-        if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
-            raise StorageError(f"{name} was refused. Check the credentials and storage_options.") from None
+        if _is_refusal(error):
+            raise StorageError(f"{name} was refused. Check the URL, the credentials and storage_options.") from None
         if type(error).__name__.endswith("CredentialsError"):
             raise StorageError(f"No credentials were found for {name}. Set them, or pass storage_options.") from None
         raise TransientError(type(error).__name__) from None
+
+
+def _is_refusal(error: Exception) -> bool:
+    """S3 answers an expired token with status 400, which s3fs turns into a plain OSError."""
+    answer = getattr(error.__cause__, "response", None)
+    code = answer.get("Error", {}).get("Code", "") if isinstance(answer, dict) else ""
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    return (
+        isinstance(error, PermissionError)
+        or status in (401, 403)
+        or str(error).startswith("Forbidden")
+        or any(word in code for word in ("Token", "Authorization", "InvalidBucketName"))
+    )
 
 
 def call(name: str, access: Access, action: Callable[[], Result]) -> Result:
