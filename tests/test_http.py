@@ -298,7 +298,10 @@ def test_the_hub_gets_the_token_and_its_storage_host_does_not(web, origin, front
     assert {request.headers["Authorization"] for request in storage.log} == {None}
 
 
-def test_the_writer_lists_and_reads_a_folder_on_the_hub(tmp_path, front, cli):
+def test_the_writer_lists_and_reads_a_folder_on_the_hub(tmp_path, front, cli, monkeypatch):
+    # For its user agent, the library would ask its default endpoint, whatever the one given.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", str(front))
     files = [write_jsonl(tmp_path / f"in/{n}.jsonl", [{"text": f"document {n}"}]) for n in (2, 10)]
     tree = [{"type": "file", "path": f"in/{f.name}", "size": f.stat().st_size, "oid": f.stem} for f in files]
     answers = {"repo": {"id": "owner/name"}, "top": [{"type": "directory", "path": "in", "oid": "0"}], "tree": tree}

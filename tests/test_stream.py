@@ -251,10 +251,10 @@ def test_resampling_gives_each_rank_its_own_order_however_few_the_shards(tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
-@pytest.mark.parametrize(("method", "persistent"), [("fork", False), ("spawn", True)])
+@pytest.mark.parametrize(("method", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
 def test_workers_share_the_shards_and_get_a_new_order_each_epoch(shards, method, persistent):
     torch = pytest.importorskip("torch")
-    options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": method}
+    options = {"batch_size": None, "num_workers": 2 if method == "fork" else 1, "multiprocessing_context": method}
     workers = torch.utils.data.DataLoader(wdsload.stream(shards), persistent_workers=persistent, **options)
     first, second = numbers(workers), numbers(workers)
     assert sorted(first) == sorted(second) == list(range(40)) and first != second
