@@ -14,16 +14,19 @@ from wdsload.collate.rows import SAMPLE, SHARD, Batch, Rows, Tally
 from wdsload.collate.tokens import TokenCollator
 from wdsload.collate.widen import tensor_maker, to_tensors, widen
 from wdsload.device import Feeder, open_link
-from wdsload.format.samples import Wanted
 from wdsload.format.tar import key_after
+from wdsload.format.tokens import TARGETS
 from wdsload.order.plan import Cursor, Step
 from wdsload.planner import STRETCH_ROWS, Blend, Planner
 from wdsload.reader import Bundle, read_bundles
+from wdsload.shelves import open_shelf
 from wdsload.threads import map_ahead
 
 CHUNK_BYTES = 32 << 20
 MAX_GLOBAL_CHUNK_ROWS = 1 << 20
-BUNDLE_TOKENS = 1 << 16
+BUNDLE_TOKENS = 1 << 18
+SHARED_BLOCKS_MATTER = 16
+"""With more blocks than this for each lane, decoding those that two lanes share twice costs little."""
 
 Collator = Callable[[Rows], tuple[Batch, Tally]]
 _ALL_ROWS = slice(0, None)
@@ -43,12 +46,16 @@ def deliver(
 ) -> Generator[Delivery, None, None]:
     """The batch of each step. `sharers` counts the ranks and workers that share the stream. It closes the catalog."""
     options, content = catalog.options, catalog.content
-    chunks = plan_chunks(steps, planner.locator(catalog, blend), catalog, _chunk_rows(planner, blend, sharers))
-    wanted = Wanted(content.dtype, starts=options.separates_documents, teacher=content.teacher is not None)
+    _keep_freed_memory()
+    lanes, num_blocks = sum(blend.lanes), int(catalog.counts("num_blocks").sum())
+    keeps_shared = sharers == 1 and lanes < num_blocks <= SHARED_BLOCKS_MATTER * lanes and planner.holds_blocks
+    chunk_rows = _chunk_rows(planner, blend, sharers)
+    chunks = plan_chunks(steps, planner.locator(catalog, blend), catalog, chunk_rows, lanes * keeps_shared)
+    shelf = open_shelf(catalog, min(num_blocks, 3 * lanes + 256))
     with contextlib.ExitStack() as stack:
         stack.callback(catalog.close)
         collate = _COLLATORS[content.kind](catalog)
-        bundles = stack.enter_context(contextlib.closing(read_bundles(chunks, catalog, wanted, _bundle_steps(catalog))))
+        bundles = stack.enter_context(contextlib.closing(read_bundles(chunks, catalog, shelf, _bundle_steps(catalog))))
         if not options.batched:
             yield from _singles(bundles, collate, catalog)
             return
@@ -68,6 +75,15 @@ def deliver(
                 yield Delivery({key: make(array[rows]) for key, array in batch.items()}, cursor, tally, rows)
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, and faulting them in again costs more than filling a batch.
+
+    It stops doing so up to the size of the largest block that it has seen freed, so this frees one, untouched.
+    """
+    bytes(31 << 20)
+
+
 def _finish(collate: Collator, last_step: Callable[[Batch], Any], bundle: Bundle) -> tuple[Any, Tally, list[Cursor]]:
     batch, tally = collate(bundle.rows)
     return last_step(batch), tally, bundle.cursors
@@ -78,7 +94,7 @@ def _singles(bundles: Iterator[Bundle], collate: Collator, catalog: Catalog) -> 
     kind = catalog.content.kind
     make = tensor_maker("numpy" if kind == "foreign" else catalog.options.tensors)
     for rows, cursors in bundles:
-        if not rows.samples:
+        if not rows.facts.shape[1]:
             yield Delivery(None, cursors[0])
             continue
         batch, tally = collate(rows)
@@ -122,7 +138,8 @@ def _chunk_rows(planner: Planner, blend: Blend, sharers: int) -> int:
 
 
 def _token_collator(catalog: Catalog) -> Collator:
-    return TokenCollator(catalog.content, catalog.options, _window_widths(catalog))
+    has_targets = any(TARGETS in shard.members for shard in catalog.shards)
+    return TokenCollator(catalog.content, catalog.options, _window_widths(catalog), has_targets)
 
 
 def _pair_collator(catalog: Catalog) -> Collator:

@@ -23,7 +23,7 @@ class Chunk:
     edges: list[int]
     """Step `i` has the rows `edges[i]:edges[i + 1]`."""
     blocks: Array
-    slots: Array
+    samples: Array
     """For each row, its block's id and its sample's number in that block."""
     facts: Array
     """[FIELDS, rows], for the collator."""
@@ -36,20 +36,28 @@ class Chunk:
     """For each step, how many of `drops` can go once it is gathered."""
 
 
-def plan_chunks(steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk_rows: int) -> Iterator[Chunk]:
+def plan_chunks(
+    steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk_rows: int, shared_rows: int
+) -> Iterator[Chunk]:
     """A block is kept from its first use to its last, where a gap of a whole chunk counts as an end.
 
     The first chunk is one step, so that the first batch does not wait for the planning of thousands.
+    An epoch's first `shared_rows` rows open the lanes. Each lane ends in the block that another began in, so those
+    blocks are kept.
     """
     chunks = (_locate(group, locator, catalog) for group in _grouped(steps, chunk_rows))
     if (first := next(chunks, None)) is None:
         return
     held = _schedule(first, np.empty(0, np.int64), first.blocks)
     yield first
-    chunk = next(chunks, None)
+    chunk, shared = next(chunks, None), first.blocks[:shared_rows]
     while chunk:
+        if shared_rows and chunk.cursors[-1].step < len(chunk.cursors) + 2:  # An epoch began in it, or just before.
+            start = chunk.edges[max(0, len(chunk.cursors) - chunk.cursors[-1].step)]
+            shared = np.append(shared if not start and len(shared) < shared_rows else shared[:0], chunk.blocks[start:])
+            shared = shared[:shared_rows]
         following = next(chunks, None)
-        held = _schedule(chunk, held, following.blocks if following else held[:0])
+        held = _schedule(chunk, held, np.append(following.blocks, shared) if following else held[:0])
         yield chunk
         chunk = following
 

@@ -23,6 +23,7 @@ from wdsload.ranks import Rank
 
 STRETCH_ROWS = 8192
 MAX_STRETCH_ROWS = 1 << 17
+MIN_STRETCH_STEPS = 16
 SORTED_STEPS = 256
 """Steps' worth of rows that `group_by_length` sorts at a time, where they fit in SORTED_BYTES on each rank."""
 SORTED_BYTES = 32 << 20
@@ -71,6 +72,8 @@ class Planner:
             name: catalog.counts(name) for name in ("num_rows", "num_tokens", "num_blocks", "decoded_bytes")
         }
         self.bytes_per_position = self._counts["decoded_bytes"].sum() / catalog.positions.sum()
+        self.holds_blocks = catalog.positions.sum() > self._counts["num_blocks"].sum()
+        """A block with one position is let go at once."""
 
         with contextlib.closing(catalog.reconnect()) as connected:
             Measures(connected).check_fit(whole_pages=self.whole_pages)
@@ -170,7 +173,7 @@ class Planner:
     def sorted_rows(self) -> int:
         """How many of one rank's rows `group_by_length` sorts at a time."""
         row_bytes = self._counts["decoded_bytes"].sum() / self._counts["num_rows"].sum()
-        steps = int(np.clip(SORTED_BYTES / row_bytes / self.rows_per_step(), 16, SORTED_STEPS))
+        steps = int(np.clip(SORTED_BYTES / row_bytes / self.rows_per_step(), MIN_STRETCH_STEPS, SORTED_STEPS))
         return steps * self.rows_per_step()
 
     def draws_within_reach(self, blend: Blend) -> float:
@@ -188,10 +191,10 @@ class Planner:
         rows_are_fixed = all(f.num_rows for f in sources.values()) and (len(sources) == 1 or not self.weighted)
         world_size, step_rows = rules.shape.world_size, rules.shape.world_size * self.rows_per_step()
         if rules.group_by_length:
-            stretch_rows = max(16, round(share * self.sorted_rows() / self.rows_per_step())) * step_rows
+            stretch_rows = max(MIN_STRETCH_STEPS, round(share * self.sorted_rows() / self.rows_per_step())) * step_rows
         else:
             wanted = min(STRETCH_ROWS * world_size, MAX_STRETCH_ROWS, self.draws_within_reach(blend) * rows_per_draw)
-            stretch_rows = max(12 * step_rows, int(share * wanted))
+            stretch_rows = max(MIN_STRETCH_STEPS * step_rows, int(share * wanted))
         first = min(sources)
         num_rows = round(size * rows_per_draw) if rows_are_fixed else None
         return Track(blend.names[first], first, draws, rules, size, num_rows, stretch_rows, rows_per_draw)
@@ -201,8 +204,7 @@ class Planner:
         per_block = self.catalog.positions.sum() / num_blocks
         if buffer := self.catalog.options.shuffle_buffer:
             return max(1, min(num_blocks, int(buffer / per_block)))
-        # A block with one position is let go at once.
-        return default_lanes(num_blocks, self.bytes_per_position * per_block if per_block > 1 else 0)
+        return default_lanes(num_blocks, self.bytes_per_position * per_block if self.holds_blocks else 0)
 
     def _facts(self, catalog: Catalog, name: str, shards: Array) -> SourceFacts:
         num_draws = int(catalog.positions[shards].sum())

@@ -2,22 +2,22 @@
 
 from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
 from wdsload.catalog import MAX_REQUESTS, Catalog
 from wdsload.chunks import BLOCK_BITS
 from wdsload.format.codecs import Buffer
-from wdsload.format.kinds import DECODERS
-from wdsload.format.samples import Wanted
+from wdsload.format.dataset import PARSE_ERRORS
+from wdsload.shelves import Shelf, Stored
 from wdsload.threads import available_cores
 
 MAX_DECODE_THREADS = 4
-TASK_BYTES = 2 << 20
-DECODED_AHEAD_BYTES = 16 << 20
+TASK_BYTES = 3 << 20
+DECODED_AHEAD_BYTES = 12 << 20
 REQUESTED_AHEAD_BYTES = 24 << 20
-JOINED_AHEAD_BYTES = 96 << 20
+JOINED_AHEAD_BYTES = 64 << 20
 """How far ahead, in stored bytes, a remote block may be fetched along with a neighbour that is needed sooner."""
 MAX_REQUEST_BYTES = 2 << 20
 
@@ -32,13 +32,14 @@ class _Load:
     """Both sizes are the shard's means, which are known without its index."""
     download: Future[list[Buffer]] | None = None
     part: int = 0
+    room: Any = None
 
 
 class Prefetcher:
     """Takes block ids in order of need, and hands the decoded blocks back in that order."""
 
-    def __init__(self, catalog: Catalog, wanted: Wanted) -> None:
-        self._catalog, self._wanted = catalog, wanted
+    def __init__(self, catalog: Catalog, shelf: Shelf) -> None:
+        self._catalog, self._shelf = catalog, shelf
         self._decoders = ThreadPoolExecutor(min(MAX_DECODE_THREADS, available_cores()), "wdsload-decode")
         self._downloaders = ThreadPoolExecutor(MAX_REQUESTS, "wdsload-fetch") if catalog.remote else None
         self._unrequested: deque[_Load] = deque()
@@ -86,6 +87,7 @@ class Prefetcher:
             loads, stored_bytes, decoded_bytes = [], 0, 0
             while self._waiting and decoded_bytes < TASK_BYTES:
                 loads.append(self._waiting.popleft())
+                loads[-1].room = self._shelf.reserve(self._wait_for_fills)
                 stored_bytes += loads[-1].stored_bytes
                 decoded_bytes += loads[-1].decoded_bytes
             self._decoding_bytes += decoded_bytes
@@ -118,15 +120,20 @@ class Prefetcher:
         dataset, shard = self._catalog.dataset(number), self._catalog.shards[number]
         return dataset.read_blocks(shard, dataset.block_table(shard), first, count)
 
+    def _wait_for_fills(self) -> None:
+        wait([task for task, _, _ in self._tasks])
+
     def _decode(self, loads: list[_Load]) -> list[Any]:
-        decoded = []
-        decode = DECODERS[self._catalog.content.kind]
+        decoded, number = [], None
         for load in loads:
-            dataset, shard, block = self._catalog.dataset(load.shard), self._catalog.shards[load.shard], load.block
-            table = dataset.block_table(shard)
-            stored = load.download.result()[load.part] if load.download else dataset.read_blocks(shard, table, block)[0]
-            with dataset.parsing(shard, f"block {block}"):
-                samples = decode(dataset.decompress(stored, table, block), shard, dataset.content, self._wanted)
-                table.check_count(block, len(samples))
-            decoded.append(samples)
+            if load.shard != number:
+                number = load.shard
+                dataset, shard = self._catalog.dataset(number), self._catalog.shards[number]
+                table = dataset.block_table(shard)
+            block = load.block
+            data = load.download.result()[load.part] if load.download else dataset.read_blocks(shard, table, block)[0]
+            try:
+                decoded.append(self._shelf.fill(load.room, Stored(dataset, shard, table, block, data)))
+            except PARSE_ERRORS as error:
+                raise dataset.unreadable(shard, f"block {block}", error) from None
         return decoded

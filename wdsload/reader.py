@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from wdsload.catalog import Catalog
 from wdsload.chunks import Chunk
 from wdsload.collate.rows import Rows
-from wdsload.format.samples import Wanted
 from wdsload.order.plan import Cursor
 from wdsload.prefetch import Prefetcher
+from wdsload.shelves import Shelf
 from wdsload.threads import map_ahead
 
 MAX_CHUNKS_AHEAD = 16
@@ -25,10 +25,10 @@ class Bundle(NamedTuple):
 
 
 def read_bundles(
-    chunks: Iterator[Chunk], catalog: Catalog, wanted: Wanted, steps_per_bundle: int
+    chunks: Iterator[Chunk], catalog: Catalog, shelf: Shelf, steps_per_bundle: int
 ) -> Generator[Bundle, None, None]:
     """All background work is set going from here, so none outlives this generator. It closes the catalog."""
-    prefetcher, planner = Prefetcher(catalog, wanted), ThreadPoolExecutor(1, "wdsload-plan")
+    prefetcher, planner = Prefetcher(catalog, shelf), ThreadPoolExecutor(1, "wdsload-plan")
     held: dict[int, Any] = {}
     try:
         planned = itertools.takewhile(bool, map_ahead(planner, lambda _: next(chunks, None), itertools.count(), 1))
@@ -43,7 +43,9 @@ def read_bundles(
             if not queue:
                 return
             prefetcher.start()
-            yield from _gather(queue.popleft(), prefetcher, held, steps_per_bundle, catalog.options.batch_size or 1)
+            yield from _gather(
+                queue.popleft(), prefetcher, shelf, held, steps_per_bundle, catalog.options.batch_size or 1
+            )
     finally:
         catalog.close()
         planner.shutdown(cancel_futures=True)
@@ -52,9 +54,9 @@ def read_bundles(
 
 
 def _gather(
-    chunk: Chunk, prefetcher: Prefetcher, held: dict[int, Any], steps_per_bundle: int, batch_size: int
+    chunk: Chunk, prefetcher: Prefetcher, shelf: Shelf, held: dict[int, Any], steps_per_bundle: int, batch_size: int
 ) -> Iterator[Bundle]:
-    blocks, slots, edges = chunk.blocks.tolist(), chunk.slots.tolist(), chunk.edges
+    blocks, edges = chunk.blocks.tolist(), chunk.edges
     step = loaded = dropped = 0
     while step < len(chunk.cursors):
         end = min(step + steps_per_bundle, len(chunk.cursors))
@@ -63,8 +65,7 @@ def _gather(
         for block in chunk.loads[loaded : (loaded := chunk.loaded_by[end - 1])]:
             held[block] = prefetcher.take()
         rows = slice(edges[step], edges[end])
-        samples = [held[block][slot] for block, slot in zip(blocks[rows], slots[rows], strict=True)]
-        for block in chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])]:
-            del held[block]
+        samples = shelf.pick(list(map(held.__getitem__, blocks[rows])), chunk.samples[rows])
+        shelf.release(list(map(held.pop, chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])])))
         yield Bundle(Rows(samples, chunk.facts[:, rows]), chunk.cursors[step:end])
         step = end

@@ -83,10 +83,10 @@ class BatchSource:
         with contextlib.closing(self.planner.catalog.reconnect()) as catalog:
             plan = self.planner.plan(catalog, place.blend, self.rank)
             self._check_not_empty(plan)
-            rows = plan.step_at(step, None if epoch is None else plan.seek(place.cursor, epoch))
+            start = None if epoch is None else plan.seek(place.cursor, epoch)
+            rows = plan.step_at(step, start, singles=not self.options.batched)
             (delivery,) = deliver(self.planner, catalog, place.blend, iter([(rows, place.cursor)]), 1)
-        if delivery.batch is None:
-            raise OptionError(f"Step {step} is the last of its epoch, and has no sample for rank {self.rank.rank}.")
+        assert delivery.batch is not None
         return delivery.batch
 
     def enter(self) -> None:

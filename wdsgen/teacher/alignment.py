@@ -1,5 +1,6 @@
 """Evidence that imported logits are shifted, or belong to other samples. A merely poor teacher passes."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 
@@ -30,6 +31,7 @@ def check_alignment(teacher: FileTeacher, dataset: Dataset, shards: Sequence[Sha
             probes.append(sample)
     if not probes:
         return
+    _check_padding_side(teacher, probes)
     _check_shift(teacher, probes)
     _check_order(teacher, probes, np.array(heads), sees_all=total <= MAX_CANDIDATES)
 
@@ -54,6 +56,15 @@ def _shift_scores(teacher: FileTeacher, probes: Sequence[Sample]) -> dict[int, A
 def _is_plainly_better(other: Array, own: Array) -> bool:
     gains = other - own
     return bool(gains.mean() > max(PLAIN_GAIN_NATS, PLAIN_SIGMAS * gains.std() / np.sqrt(len(gains))))
+
+
+def _check_padding_side(teacher: FileTeacher, probes: Sequence[Sample]) -> None:
+    other = copy.copy(teacher)
+    other.is_left_padded = not teacher.is_left_padded
+    own, others = (max(_shift_scores(each, probes).values(), key=lambda x: x.mean()) for each in (teacher, other))
+    if _is_plainly_better(others, own) and others.mean() > PLAIN_GAIN_NATS - np.log(teacher.vocab_size):
+        side = "left" if other.is_left_padded else "right"
+        raise InputError(f"The rows of {teacher.path} are padded on the {side}. Pass --logits-padding-side {side}.")
 
 
 def _check_shift(teacher: FileTeacher, probes: Sequence[Sample]) -> None:

@@ -32,7 +32,7 @@ class FileTeacher:
         self._first = dict(
             zip((shard.path for shard in shards), offsets([s.num_samples for s in shards]).tolist(), strict=False)
         )
-        self._left = padding_side == "left"
+        self.is_left_padded = padding_side == "left"
         is_windows = dataset.content.kind == "windows"
         self._rows, self._starts, lengths, self._totals = (_windows if is_windows else _documents)(
             dataset, shards, num_rows, self.path
@@ -47,14 +47,10 @@ class FileTeacher:
         self.saw_last_token = self._width != self._totals.max() - 1
         """Whether the teacher's input held each record's last token, which has no target. It moves left padding."""
 
-    @property
-    def is_left_padded(self) -> bool:
-        return self._left
-
     def logits_of(self, sample: Sample) -> Tensor:
         """[input positions, vocabulary]"""
         at = self._first[sample.shard.path] + sample.number
-        padding = max(0, self._width - self._totals.item(at) + (not self.saw_last_token)) if self._left else 0
+        padding = max(0, self._width - self._totals.item(at) + (not self.saw_last_token)) if self.is_left_padded else 0
         start = padding + self._starts.item(at)
         values = self._logits[self._rows.item(at), start : start + len(sample.ids) - 1]
         if isinstance(values, Tensor):

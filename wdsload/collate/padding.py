@@ -56,7 +56,7 @@ class Padding:
         """Token ids, padded with the pad id, which need not fit their type."""
         if 0 <= self.pad_id < 1 << 8 * dtype.itemsize:
             return self.stack(rows, dtype, mask.shape, self.pad_id)
-        return np.where(mask, self.stack(rows, dtype, mask.shape), np.int64(self.pad_id))
+        return np.where(mask, self.stack(rows, dtype, mask.shape).astype(np.int64), self.pad_id)
 
 
 def cut_ids(ids: bytes, length: int, item_bytes: int, closing_ids: Collection[int]) -> bytes:

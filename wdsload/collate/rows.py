@@ -13,7 +13,8 @@ Batch = dict[str, Any]
 
 
 class Rows(NamedTuple):
-    samples: list[Any]
+    samples: Any
+    """A list of decoded samples, or their `Spans`."""
     facts: Array
     """[FIELDS, rows]"""
 
@@ -43,7 +44,7 @@ def row_keys(facts: Array, num_rows: int, names: frozenset[str]) -> Batch:
     """The keys that have one value for each row."""
     keys = {}
     if "sample_mask" in names:
-        keys["sample_mask"] = np.arange(num_rows) < facts.shape[1]
+        keys["sample_mask"] = np.frombuffer(bytearray(b"\x01" * facts.shape[1]).ljust(num_rows, b"\0"), bool)
     if "source_id" in names:
         keys["source_id"] = with_fillers(facts[SOURCE_ID], num_rows, 0)
     if "sample_id" in names:

@@ -11,20 +11,32 @@ from wdsload.format.teacher import Taught, id_dtype
 
 
 def teacher_keys(
-    taught: Sequence[Taught], lengths: Array | int, shape: tuple[int, int], info: TeacherInfo, left: bool, narrow: bool
+    taught: Sequence[Taught],
+    firsts: Array,
+    counts: Array,
+    columns: Array,
+    shape: tuple[int, ...],
+    info: TeacherInfo,
+    *,
+    narrow: bool,
 ) -> Batch:
-    """`lengths` counts each row's real inputs. With `narrow`, ids and dense values keep their stored type."""
-    firsts = (shape[1] - np.broadcast_to(lengths, shape[:1])).tolist() if left else [0] * shape[0]
+    """Each row takes `counts` positions of its sample from `firsts` on, and puts them from `columns` on.
+
+    With `narrow`, ids and dense values keep their stored type.
+    """
+    places = list(zip(taught, firsts.tolist(), counts.tolist(), columns.tolist(), strict=True))
 
     def gather(name: str, depth: int, dtype: type | str, scale: float | None = None) -> Array:
         result = np.empty((*shape, depth), dtype)
-        result[len(taught) :] = 0
-        for row, sample, first in zip(result, taught, firsts, strict=False):
-            values = sample[name][: shape[1]]
-            stop = first + len(values)
-            row[:first], row[first:stop], row[stop:] = 0, values, 0
+        result[len(places) :] = 0
+        for row, (sample, first, count, column) in zip(result, places, strict=False):
+            row[:column], row[column : column + count], row[column + count :] = (
+                0,
+                sample[name][first : first + count],
+                0,
+            )
             if scale:
-                row[:] *= scale  # While the row is still in the processor's cache.
+                np.multiply(row, scale, out=row)  # While the row is still in the processor's cache.
         return result
 
     if info.form == "dense":

@@ -17,11 +17,9 @@ def final_dtype(key: str, array: Array) -> str:
 
 
 def widen(batch: Batch) -> Batch:
-    """Contiguous, writable arrays of their final types."""
+    """Contiguous arrays of their final types."""
     return {
-        key: value.astype(final_dtype(key, value), order="C", copy=not value.flags.writeable)
-        if type(value) is np.ndarray
-        else value
+        key: value.astype(final_dtype(key, value), order="C", copy=False) if type(value) is np.ndarray else value
         for key, value in batch.items()
     }
 

@@ -36,6 +36,10 @@ class Codec:
         """Decode a block whose checksum has been verified. Bytes after its end are ignored."""
         return bytes(stored[:decoded_bytes])
 
+    def decompress_into(self, stored: Buffer, room: memoryview) -> None:
+        """The same, into a buffer of the block's size."""
+        room[:] = stored[: len(room)]
+
 
 class Gzip(Codec):
     """One gzip member with a full flush after each block, since stream readers stop at the end of a member."""
@@ -57,6 +61,9 @@ class Gzip(Codec):
         # No deflate stream starts with gzip's first byte, so only a shard's first block can match.
         start = len(self.opening) if stored[:1] == self.opening[:1] else 0
         return zlib.decompressobj(wbits=-15).decompress(stored[start:], decoded_bytes)
+
+    def decompress_into(self, stored: Buffer, room: memoryview) -> None:
+        room[:] = self.decompress(stored, len(room))
 
 
 class _Contexts(threading.local):
@@ -89,12 +96,19 @@ class Zstd(Codec):
         return self.compress(END_OF_ARCHIVE)
 
     def decompress(self, stored: Buffer, decoded_bytes: int) -> bytes:
+        return self._contexts.decompressor.decompress(self._frame(stored, decoded_bytes))
+
+    def decompress_into(self, stored: Buffer, room: memoryview) -> None:
+        if self._contexts.decompressor.stream_reader(self._frame(stored, len(room))).readinto(room) != len(room):
+            raise ValueError("its frame is cut")
+
+    def _frame(self, stored: Buffer, decoded_bytes: int) -> bytearray:
         if zstandard.frame_content_size(stored) != decoded_bytes:
             raise ValueError("its frame states another size than the index")
         # The index's checksum has covered these bytes. Clearing the frame's flag spares a second, slower hash.
         frame = bytearray(stored)
         frame[4] &= ~0x04
-        return self._contexts.decompressor.decompress(frame)
+        return frame
 
 
 CODECS: dict[str, Codec] = {"zstd": Zstd(), "gzip": Gzip(), "none": Codec()}

@@ -34,7 +34,7 @@ from wdsload.storage import Extent, Store
 BLOCK_TABLE_CACHE_BYTES = 96 << 20
 SAMPLE_INDEX_CACHE_BYTES = 1 << 30
 
-_PARSE_ERRORS = (ValueError, LookupError, TypeError, zstandard.ZstdError, zlib.error, struct.error, msgspec.DecodeError)
+PARSE_ERRORS = (ValueError, LookupError, TypeError, zstandard.ZstdError, zlib.error, struct.error, msgspec.DecodeError)
 
 
 class IndexCache:
@@ -135,7 +135,7 @@ class Dataset:
         starts = table.byte_starts[first : first + count + 1].tolist()
 
         def check(at: int, stored: Buffer) -> None:
-            if block_checksum(stored) != table.checksums[first + at]:
+            if block_checksum(stored) != table.checksums.item(first + at):
                 raise self.damaged(shard.path, f"block {first + at} fails its checksum")
 
         return self.store.read_parts(Extent(shard.path, shard.size_bytes, shard.checksum, starts), check)
@@ -147,6 +147,9 @@ class Dataset:
         if len(data) != decoded_bytes:
             raise ValueError("it has another size than the index says")
         return data
+
+    def decompress_into(self, stored: Buffer, room: memoryview) -> None:
+        self._codec.decompress_into(stored, room)
 
     def stored_blocks(self, shard: Shard) -> Iterator[Buffer]:
         """Each block of a shard in stored order, read some megabytes at a time."""
@@ -167,8 +170,11 @@ class Dataset:
         """Turn any failure to parse stored bytes into an error that names the shard."""
         try:
             yield
-        except _PARSE_ERRORS as error:
-            raise self.damaged(shard.path, f"{what} cannot be read: {error}") from None
+        except PARSE_ERRORS as error:
+            raise self.unreadable(shard, what, error) from None
+
+    def unreadable(self, shard: Shard, what: str, error: Exception) -> DataError:
+        return self.damaged(shard.path, f"{what} cannot be read: {error}")
 
     def damaged(self, path: str, problem: str) -> DataError:
         return DataError(

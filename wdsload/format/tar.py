@@ -37,7 +37,7 @@ def pack(first_key: str, members: Mapping[str, Payloads]) -> tuple[memoryview, A
         for name, payloads in members.items()
     }
     headers = {name: _headers(first_key, name, sizes[name]) for name in members}
-    sample_bytes = np.sum([_member_bytes(size) for size in sizes.values()], axis=0)
+    sample_bytes = np.sum([member_bytes(size) for size in sizes.values()], axis=0)
     if all(isinstance(payloads, np.ndarray) for payloads in members.values()):
         table = np.zeros((len(sample_bytes), sample_bytes[0]), np.uint8)
         start = 0
@@ -45,7 +45,7 @@ def pack(first_key: str, members: Mapping[str, Payloads]) -> tuple[memoryview, A
             size = sizes[name][0]
             table[:, start : start + RECORD_BYTES] = headers[name]
             table[:, start + RECORD_BYTES : start + RECORD_BYTES + size] = payloads
-            start += _member_bytes(size)
+            start += member_bytes(size)
         return table.reshape(-1).data, sample_bytes
     columns: list[Sequence[bytes]] = []
     for name, payloads in members.items():
@@ -62,14 +62,14 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int]) -> list[Seq
     sizes, position = [], 0
     for _ in range(num_members):
         sizes.append(_size_at(block, position))
-        position += _member_bytes(sizes[-1])
+        position += member_bytes(sizes[-1])
     num_samples, rest = divmod(len(block), position)
     if not rest and num_samples > 1 and _last_sample_has(block, position, sizes):
         fields = _layout(tuple(sizes), tuple(skips.items()), num_samples).unpack(block)
         step = 2 * len(skips)
         if all(fields[at::step].count(fields[at]) == num_samples for at in range(0, step, 2)):
             return [fields[at::step] for at in range(1, step, 2)]
-    starts, stops = payload_spans(block)
+    starts, stops = payload_spans(block, 0, len(block))
     if len(starts) % num_members:
         raise ValueError("it ends inside a sample")
     return [
@@ -81,9 +81,9 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int]) -> list[Seq
     ]
 
 
-def payload_spans(block: bytes) -> tuple[list[int], list[int]]:
-    """Where each member's payload starts, and where it stops."""
-    starts, stops, position, end = [], [], 0, len(block)
+def payload_spans(block: Any, position: int, end: int) -> tuple[list[int], list[int]]:
+    """Where the payload of each member in `block[position:end]` starts, and where it stops."""
+    starts, stops = [], []
     while position < end:
         size = abs(int(block[position + 124 : position + 135], 8))
         position += RECORD_BYTES
@@ -99,7 +99,7 @@ def _size_at(block: bytes, position: int) -> int:
     return abs(int(block[position + 124 : position + 135], 8))
 
 
-def _member_bytes(size: Any) -> Any:
+def member_bytes(size: Any) -> Any:
     return RECORD_BYTES + size + -size % RECORD_BYTES
 
 
@@ -115,7 +115,7 @@ def _layout(sizes: tuple[int, ...], skips: tuple[tuple[int, int], ...], num_samp
     sample = "".join(
         f"124x11s{377 + wanted[at]}x{size - wanted[at]}s{-size % RECORD_BYTES}x"
         if at in wanted
-        else f"{_member_bytes(size)}x"
+        else f"{member_bytes(size)}x"
         for at, size in enumerate(sizes)
     )
     return struct.Struct(sample * num_samples)

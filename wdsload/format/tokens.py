@@ -16,7 +16,12 @@ STARTS = "starts.npy"
 TARGETS = "targets.npy"
 
 Row = tuple[bytes, bytes | None, bytes | None, Any]
-"""A decoded sample: its ids, a 0 or 1 byte for each token for starts and for targets, and its teacher data."""
+"""A decoded sample: its ids, the packed bits of its starts and of its targets, and its teacher data."""
+
+LENGTH, IDS_AT, STARTS_AT, TARGETS_AT = range(LAYOUT_FIELDS := 4)
+"""The layout of a sample that stays in its block: its number of tokens, and where its members' values start."""
+ABSENT = 0
+_FIELDS = {TOKENS: IDS_AT, STARTS: STARTS_AT, TARGETS: TARGETS_AT}
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,8 @@ def decode(block: bytes, shard: Shard, content: Content, wanted: Wanted) -> list
     assert wanted.dtype
     item_bytes = np.dtype(wanted.dtype).itemsize
     ids = convert_ids(columns[TOKENS], block, item_bytes)
-    absent = [None] * len(ids)
-    starts, targets = (
-        _unpack_bits(columns[name], ids, item_bytes) if name in columns else absent for name in (STARTS, TARGETS)
-    )
+    absent: Sequence[Any] = [None] * len(ids)
+    starts, targets = columns.get(STARTS, absent), columns.get(TARGETS, absent)
     taught = absent
     if wanted.teacher and content.teacher:
         taught = teacher.decode(columns, [len(row) // item_bytes - 1 for row in ids], content.teacher)
@@ -88,13 +91,34 @@ def convert_ids(payloads: Sequence[bytes], block: bytes, item_bytes: int) -> Seq
     return [np.frombuffer(payload, "<u2").astype("<u4").tobytes() for payload in payloads]
 
 
-def _unpack_bits(packed: Sequence[bytes], ids: Sequence[bytes], item_bytes: int) -> list[Any]:
-    bits = np.unpackbits(np.frombuffer(b"".join(packed), np.uint8)).tobytes()
-    rows, start = [], 0
-    for row in ids:
-        length = len(row) // item_bytes
-        rows.append(bits[start : start + length])
-        start += length + -length % 8
-    if start != len(bits):
-        raise ValueError("a bit mask has another length than its tokens")
-    return rows
+def most_sample_bytes(length: int, item_bytes: int) -> int:
+    """The tar bytes of a sample with both bit masks."""
+    return sum(map(tar.member_bytes, _payload_sizes((TOKENS, STARTS, TARGETS), length, item_bytes)))
+
+
+def locate(buffer: Any, start: int, stop: int, shard: Shard, item_bytes: int) -> Array:
+    """[samples, LAYOUT_FIELDS] for the block at `buffer[start:stop]`, with offsets counted from its start."""
+    firsts, lasts = np.array(tar.payload_spans(buffer, start, stop)).reshape(2, -1, len(shard.members))
+    layout = _layout(shard.members, firsts - start, (lasts[:, 0] - firsts[:, 0] - npy.HEADER_BYTES) // item_bytes)
+    if layout[:, LENGTH].min() < 1 or layout[:, LENGTH].max() > shard.max_length:
+        raise ValueError("a sample is empty, or longer than the manifest says")
+    return layout
+
+
+def locate_full_windows(members: tuple[str, ...], length: int, item_bytes: int, block_bytes: int) -> Array:
+    """The same for a block whose samples are known to have one length, without looking at it."""
+    edges = offsets(list(map(tar.member_bytes, _payload_sizes(members, length, item_bytes))))
+    if block_bytes % edges[-1]:
+        raise ValueError("it does not hold whole windows")
+    return _layout(members, np.arange(0, block_bytes, edges[-1])[:, None] + edges[:-1] + tar.RECORD_BYTES, length)
+
+
+def _payload_sizes(members: Sequence[str], length: int, item_bytes: int) -> list[int]:
+    return [npy.HEADER_BYTES + (length * item_bytes if name == TOKENS else -(-length // 8)) for name in members]
+
+
+def _layout(members: Sequence[str], payload_starts: Array, lengths: Array | int) -> Array:
+    layout = np.full((len(payload_starts), LAYOUT_FIELDS), ABSENT, np.int32)
+    layout[:, LENGTH] = lengths
+    layout[:, [_FIELDS[name] for name in members]] = payload_starts + npy.HEADER_BYTES
+    return layout

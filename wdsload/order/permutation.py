@@ -42,7 +42,7 @@ def permute(index: Array, size: Array, key: Array) -> Array:
     mask, fold = (np.uint32(1) << bits) - np.uint32(1), (bits >> np.uint32(1)) + np.uint32(1)
     key = key.astype(np.uint64)
     low, high = key.astype(np.uint32), (key >> np.uint64(32)).astype(np.uint32)
-    result = np.empty(len(index), np.int64)
+    result, sizes = np.empty(len(index), np.int64), size
     pending: Array
     value: Any
     pending, value = np.arange(len(index)), index.astype(np.uint32)
@@ -55,4 +55,5 @@ def permute(index: Array, size: Array, key: Array) -> Array:
         pending, value, size, mask, fold, low, high = (
             column[outside] for column in (pending, value, size, mask, fold, low, high)
         )
-    return result
+    # Few rounds are uneven for tiny sizes. A last turn makes every place equally likely.
+    return (result + (key >> np.uint64(23)).view(np.int64)) % sizes

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wdsload.arrays import Array
+from wdsload.errors import OptionError
 from wdsload.order.cuts import count_steps
 from wdsload.order.mixture import Mixture
 from wdsload.order.track import Mark, Track
@@ -124,14 +125,17 @@ class Plan:
             cursor = first_cursor(len(self.tracks))
         return cursor.rewound() if epoch == cursor.epoch else self.next_epoch(cursor, epoch - cursor.epoch)
 
-    def step_at(self, step: int, cursor: Cursor | None) -> Array:
+    def step_at(self, step: int, cursor: Cursor | None, *, singles: bool) -> Array:
         """The rows of a step, counted from `cursor`, or else from the start of the run."""
         cursor = cursor or first_cursor(len(self.tracks))
         if self.epochs is None and not self.steps_per_epoch:
             steps = self._endless
         else:
             steps = self._epoch
-            while step >= (length := self._steps_left(cursor)):
+            idle = self.idle_steps(cursor) // self.epochs if singles and self.epochs else 0
+            while step >= (length := self._steps_left(cursor) - idle):
+                if not length:
+                    raise OptionError("This rank has no sample, since there are more ranks than samples.")
                 count = step // length if self._is_regular or (self.steps_per_epoch and self.shuffle) else 1
                 cursor, step = self.next_epoch(cursor, count), step - count * length
         if self._is_regular and step > 1:  # The step before may share its rows with this one.

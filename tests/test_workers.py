@@ -1,0 +1,162 @@
+import copy
+import gc
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from corpora import counting_windows, load, numbered_pages, plain, plain_batches
+
+import wdsgen
+import wdsload
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital.*")
+needs_proc = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
+
+
+@pytest.fixture
+def data(tmp_path, small_blocks):
+    return counting_windows(tmp_path / "windows", 90, shard_size="2KB")
+
+
+def through(loader, **options):
+    return pytest.importorskip("torch").utils.data.DataLoader(loader, batch_size=None, **options)
+
+
+@pytest.mark.parametrize(
+    ("num_workers", "context", "persistent"), [(4, "fork", False), (3, "fork", True), (2, "spawn", True)]
+)
+def test_workers_give_the_batches_and_the_epochs_of_no_workers(data, num_workers, context, persistent):
+    reference, loader = (load(data, rank=1, world_size=2) for _ in range(2))
+    workers = through(loader, num_workers=num_workers, multiprocessing_context=context, persistent_workers=persistent)
+    for _ in range(2):
+        assert (len(workers), plain_batches(workers)) == (len(reference), plain_batches(reference))
+    assert plain(next(iter(workers))) == plain(next(iter(reference)))
+    assert plain_batches(workers) == plain_batches(reference)
+    for each in (loader, reference):
+        each.set_epoch(9)
+    assert plain_batches(workers) == plain_batches(reference)
+    batches = iter(reference)
+    next(batches)
+    loader.load_state_dict(reference.state_dict())
+    assert plain_batches(workers) == plain_batches(batches)
+    assert (loader.epoch, plain_batches(loader)) == (11, plain_batches(reference))
+
+
+@pytest.mark.parametrize("options", [{"batch_size": None, "epochs": 2}, {"alpha": 0.3, "steps_per_epoch": 5}])
+def test_workers_that_are_seeded_alike_in_each_epoch_still_move_on(tmp_path, options):
+    torch = pytest.importorskip("torch")
+    wdsgen.write_qa(numbered_pages({"de": 9, "en": 30}), tmp_path, tokenizer="bytes")
+    reference, loader = (load(tmp_path, rank=1, world_size=2, **options) for _ in range(2))
+    for num_workers in (2, 2, 3):
+        torch.manual_seed(0)
+        assert plain_batches(through(loader, num_workers=num_workers)) == plain_batches(reference)
+
+
+def test_a_state_that_workers_made_unknown_raises_and_names_the_remedy(data):
+    loader, endless = load(data), load(data, epochs=None)
+    for each in (loader, endless):
+        next(iter(through(each, num_workers=2)))
+        with pytest.raises(wdsload.StateError, match="StatefulDataLoader"):
+            each.state_dict()
+    with pytest.raises(wdsload.StateError, match="cannot be continued"):
+        next(iter(endless))
+    loader.set_epoch(1)
+    assert loader.state_dict()["epoch"] == 1
+
+
+@pytest.mark.parametrize("num_workers", [0, 3])
+def test_stateful_dataloader_resumes_exactly(data, num_workers):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    expected = plain_batches(load(data, 9, epochs=3))
+    workers = stateful(load(data, 9), batch_size=None, num_workers=num_workers)
+    states = [copy.deepcopy(workers.state_dict()) for _ in range(2) for _ in workers]
+    for step in (1, 5, 9, 10, 14):
+        resumed = stateful(load(data, 9), batch_size=None, num_workers=num_workers)
+        resumed.load_state_dict(states[step - 1])
+        rest = itertools.islice(itertools.chain.from_iterable(itertools.repeat(resumed)), 12)
+        assert plain_batches(rest) == expected[step : step + 12]
+
+
+def tagged(batch):
+    return {**batch, "pid": os.getpid(), "noise": np.random.rand()}  # noqa: NPY002
+
+
+def test_map_with_workers_keeps_the_order_and_an_exact_state(data):
+    reference, loader = load(data), load(data).map(tagged, num_workers=2)
+    pids, noises = set(), set()
+    for expected, batch in zip(reference, loader, strict=True):
+        pids.add(batch.pop("pid")), noises.add(batch.pop("noise"))
+        assert plain(batch) == plain(expected)
+        assert loader.state_dict() == reference.state_dict()
+    assert os.getpid() not in pids
+    assert len(noises) == len(loader)
+
+
+def test_map_with_workers_carries_tensors_and_reports_a_dead_worker(data):
+    torch = pytest.importorskip("torch")
+    loader = wdsload.load(data, 4, shuffle=False)
+    doubled = next(iter(loader.map(lambda batch: batch["input_ids"] * 2, num_workers=1)))
+    assert torch.equal(doubled, torch.arange(0, 32, 2).view(4, 4))
+    with pytest.raises(wdsload.WdsError, match="died"):
+        list(loader.map(lambda _: os._exit(1), num_workers=1))
+
+
+def test_a_copy_of_a_loader_goes_its_own_way(data):
+    loader = load(data)
+    list(loader)
+    copies = [copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))]
+    assert plain_batches(copies[0]) == plain_batches(copies[1]) == plain_batches(loader)
+
+
+def resources():
+    gc.collect()
+    return (
+        threading.active_count(),
+        len(os.listdir("/proc/self/fd")),
+        len(multiprocessing.active_children()),
+        [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm" in line],
+    )
+
+
+@needs_proc
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_threads_files_and_workers_end_with_the_loop(data, num_workers):
+    loader = load(data, epochs=None)
+    before = resources()
+    for _ in loader.map(tagged, num_workers=num_workers):
+        assert threading.active_count() > before[0]
+        break
+    assert resources() == before
+    with pytest.raises(ZeroDivisionError):
+        next(iter(loader.map(lambda _: 1 / 0, num_workers=num_workers)))
+    assert resources() == before
+
+
+@needs_proc
+def test_open_files_stay_bounded_for_any_number_of_shards(tmp_path, small_blocks):
+    counting_windows(tmp_path, 1500, shard_size=1)
+    before = len(os.listdir("/proc/self/fd"))
+    assert len(list(tmp_path.iterdir())) > 250
+    assert max(len(os.listdir("/proc/self/fd")) for _ in load(tmp_path, 16)) < before + 80
+
+
+def test_ctrl_c_ends_the_process_and_its_workers(data):
+    script = (
+        "import sys, wdsload\n"
+        "for _ in wdsload.load(sys.argv[1], 4, epochs=None, tensors='numpy').map(dict, num_workers=2):\n"
+        "    print(flush=True)\n"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, data], start_new_session=True, **pipes) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=30)
+    assert errors.count(b"KeyboardInterrupt") == 1
