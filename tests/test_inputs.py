@@ -257,6 +257,10 @@ def test_standard_input_is_read(cli, out, data, flags, texts):
     assert texts_of(out) == texts
 
 
+def test_a_pipe_that_is_read_twice_keeps_its_name(cli, out):
+    assert "standard input, line 5" in cli("docs", "-", "-o", out, "--tokenizer", "chars", stdin=JSONL + "x", code=1)
+
+
 def test_a_field_names_the_language_however_it_is_typed(read, out):
     read([{"text": "a", "lang": lang} for lang in ("en", " EN", "ｅｎ", "pt-BR")], language_field="lang")
     assert [sample["language"] for sample in stored_samples(out)] == ["en", "en", "en", "pt-BR"]

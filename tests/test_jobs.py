@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,18 @@ from multiprocessing import get_context
 
 import numpy as np
 import pytest
-from corpora import files_of, load, manifest_of, numbered_pages, real_texts, stored_ids, stored_stream, write_jsonl
+from corpora import (
+    GPT2,
+    files_of,
+    hub_tokenizer,
+    load,
+    manifest_of,
+    numbered_pages,
+    real_texts,
+    stored_ids,
+    stored_stream,
+    write_jsonl,
+)
 
 import wdsgen
 from wdsgen.output.destination import LocalDestination
@@ -55,6 +67,22 @@ def test_any_executor_gives_the_same_bytes_from_any_working_folder(corpus, expec
         with executor:
             wdsgen.write_tokens(corpus.name, tmp_path, executor=executor, overwrite=True, **OPTIONS)
         assert files_of(tmp_path) == expected
+
+
+def test_units_for_an_executor_do_not_each_carry_the_tokenizer(corpus, tmp_path):
+    hub_tokenizer(GPT2)
+    sizes, options = [], {**OPTIONS, "tokenizer": GPT2}
+
+    class Measuring(ThreadPoolExecutor):
+        def submit(self, *call):
+            sizes.append(len(sent := pickle.dumps(call)))
+            return super().submit(*pickle.loads(sent))
+
+    with Measuring(2) as executor:
+        wdsgen.write_tokens(corpus, tmp_path / "there", executor=executor, **options)
+    wdsgen.write_tokens(corpus, tmp_path / "here", **options)
+    assert files_of(tmp_path / "there") == files_of(tmp_path / "here")
+    assert max(sizes) < 20_000
 
 
 def test_a_bad_record_in_another_process_is_reported_with_its_line(corpus, tmp_path):

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import msgspec
@@ -18,12 +18,15 @@ from wdsgen.inputs.pages import PageReader, PlacedPage
 from wdsgen.inputs.records import Notes
 from wdsgen.inputs.units import Unit
 from wdsgen.jobs import Bench, UnitResult
+from wdsgen.output.destination import Destination
+from wdsgen.output.publication import TOKENIZER_NAME, Publication
 from wdsgen.packing import BestFitPacker, DocumentPacker, Packer, WindowPacker
-from wdsgen.runs import Fragments, surround, take_runs
+from wdsgen.runs import Fragments, join_runs, surround, take_runs
 from wdsgen.settings import Settings
 from wdsgen.tokenizing.encoder import Encoder
+from wdsgen.tokenizing.subword import SubwordEncoder
 from wdsload.arrays import offsets
-from wdsload.errors import InputError
+from wdsload.errors import InputError, StorageError
 from wdsload.format import qa
 from wdsload.format.manifest import Content
 from wdsload.format.samples import Samples
@@ -35,6 +38,7 @@ BATCH_SIZE = 1 << 20
 """The characters or ids that one thread takes at a time."""
 ITEM_COST = 256
 """What one more document adds to a batch's size, since even an empty sample takes a kilobyte of tar."""
+GATHERED_SIZE = 1 << 16
 HASHED_TOKENS = 4096
 MAX_STREAMS = 2000
 
@@ -53,6 +57,22 @@ class Recipe:
     salt: str
     """Makes the keys differ from those of the dataset that is appended to."""
     held_out_by_hash: float
+    definition_path: str | None = None
+    """Where in the output the tokenizer's definition is, if it was taken out of `encoder`."""
+
+    def packed(self, publication: Publication) -> "Recipe":
+        """A scheduler holds every unit at once, so megabytes of tokenizer go by way of the output instead."""
+        if not isinstance(self.encoder, SubwordEncoder):
+            return self
+        path = publication.stage(TOKENIZER_NAME, self.encoder.source.json).path
+        return replace(self, encoder=self.encoder.with_definition(b""), definition_path=path)
+
+    def unpacked(self, destination: Destination) -> "Recipe":
+        if not (self.definition_path and isinstance(self.encoder, SubwordEncoder)):
+            return self
+        if not (definition := destination.read(self.definition_path)):
+            raise StorageError(f"A worker cannot see {destination.name}. Give an output that all machines share.")
+        return replace(self, encoder=self.encoder.with_definition(definition), definition_path=None)
 
     def route(self, split: str, language: str | None, identity: Callable[[], bytes]) -> Route:
         """Validation takes by content, so equal documents never land on both sides."""
@@ -87,7 +107,8 @@ class InputWork:
 
         with contextlib.closing(Opener(self.recipe.settings, self.recipe.access, bench.advance)) as opener:
             job = _Pages if self.recipe.content.kind == "qa" else _Documents
-            highest_id = job(self.recipe, self.unit, notes).run(opener, bench, write)
+            recipe = self.recipe.unpacked(bench.writers.destination)
+            highest_id = job(recipe, self.unit, notes).run(opener, bench, write)
         return UnitResult([], notes.num_records, highest_id, dict(notes.counts), notes.bad_records)
 
 
@@ -117,10 +138,37 @@ def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[l
         yield batch
 
 
+class _Gathering:
+    """Lets a packer wait for a fair amount, so that a batch of a hundred languages does not cost a hundred calls."""
+
+    def __init__(self, packer: Packer, has_bounds: bool) -> None:
+        self._packer, self.has_bounds = packer, has_bounds
+        self._held: list[Fragments] = []
+        self._size = 0
+
+    def add(self, fragments: Fragments) -> Iterator[Samples]:
+        self._held.append(fragments)
+        self._size += len(fragments.runs.ids) + ITEM_COST * len(fragments.opens)
+        if self._size >= GATHERED_SIZE:
+            yield from self._pass_on()
+
+    def finish(self) -> Iterator[Samples]:
+        if self._held:
+            yield from self._pass_on()
+        yield from self._packer.finish()
+
+    def _pass_on(self) -> Iterator[Samples]:
+        held, self._held, self._size = self._held, [], 0
+        marks = map(np.concatenate, zip(*((part.opens, part.closes, part.records) for part in held), strict=True))
+        opens, closes, records = marks
+        runs = join_runs([part.runs for part in held])
+        return self._packer.add(Fragments(runs, opens, closes, records, self.has_bounds))
+
+
 class _Documents:
     def __init__(self, recipe: Recipe, unit: Unit, notes: Notes) -> None:
         self._recipe, self._unit, self._notes = recipe, unit, notes
-        self._packers: dict[Route, tuple[Packer, bool]] = {}
+        self._packers: dict[Route, _Gathering] = {}
         self._last_route: Route = ("", None)
 
     def run(self, opener: Opener, bench: Bench, write: Write) -> int:
@@ -137,7 +185,7 @@ class _Documents:
                 self._notes.bad(document.origin.place(document.number), problem)
             for route, fragments, first in self._routed(encoded):
                 write(route, self._packer(route, fragments, first).add(fragments))
-        for route, (packer, _) in self._packers.items():
+        for route, packer in self._packers.items():
             write(route, packer.finish())
         return highest_id
 
@@ -162,10 +210,10 @@ class _Documents:
 
     def _packer(self, route: Route, fragments: Fragments, first: Document) -> Packer:
         if route not in self._packers:
-            self._packers[route] = self._new_packer(route, first), fragments.has_bounds
-        packer, has_bounds = self._packers[route]
+            self._packers[route] = _Gathering(self._new_packer(route, first), fragments.has_bounds)
+        packer = self._packers[route]
         needs_bounds = self._recipe.content.pack != "concat" or self._recipe.held_out_by_hash
-        if has_bounds != fragments.has_bounds or (needs_bounds and not has_bounds):
+        if packer.has_bounds != fragments.has_bounds or (needs_bounds and not packer.has_bounds):
             raise InputError(
                 f"{first.origin.file.name}: a token file without an index marks no documents, so it can only be cut"
                 ' into windows, and apart from other input. Use "wdsgen tokens", with --append for the rest.'

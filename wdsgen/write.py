@@ -80,6 +80,7 @@ def _write(kind: Kind, inputs: Any, output: Location, tokenizer: Any, options: d
             if manifest is None:
                 pieces, by_hash = _pieces(files, opener, encoder, content, run, scratch)
                 recipe = Recipe(settings, content, encoder, run.access(), old.fingerprint if old else "", by_hash)
+                recipe = recipe.packed(publication) if run.executor or run.scheduler else recipe
                 units = [InputWork(recipe, unit) for unit in plan_units(pieces, opener, cut_files=kind != "qa")]
                 stays_here = any(piece.file.source is not None for piece in pieces)
                 job = Job(units, content.compression, settings.shard_size, "B", stays_here)

@@ -107,9 +107,7 @@ def spooled(file: InputFile, folder: str) -> InputFile:
     path = os.path.join(folder, f"piped-input-{len(os.listdir(folder))}")
     with open(path, "wb") as copy:
         shutil.copyfileobj(file.source, copy)
-    return dataclasses.replace(
-        file, location=path, size_bytes=os.path.getsize(path), version=os.urandom(8).hex(), source=None
-    )
+    return dataclasses.replace(file, location=path, size_bytes=os.path.getsize(path), source=None, copy_of=file.name)
 
 
 def _are_locations(items: Iterable[Any]) -> bool:

@@ -36,10 +36,12 @@ class InputFile:
     language: str | None = None
     source: Any = field(default=None, compare=False, repr=False)
     """The open pipe or Python object, if it is one."""
+    copy_of: str = ""
+    """The name of the pipe that was saved at `location`."""
 
     @property
     def name(self) -> str:
-        name = "standard input" if self.location == STDIN else redact(self.location)
+        name = "standard input" if self.location == STDIN else self.copy_of or redact(self.location)
         return f"{name}/{self.member}" if self.member else name
 
 

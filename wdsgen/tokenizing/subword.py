@@ -1,5 +1,7 @@
 """Tokenizers that a tokenizer.json defines."""
 
+import copy
+import dataclasses
 import functools
 import itertools
 import re
@@ -99,14 +101,19 @@ class SubwordEncoder(Encoder):
                 f"The end token is {self.eos_id}, and {source.name!r} has {self.vocab_size} ids. Fix --eos-id."
             )
         self._spelled = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or r"(?!)")
-        self._is_special = np.zeros(self.vocab_size, bool)
-        if not parse_special_tokens:
-            self._is_special[[vocabulary[name] for name in specials if name != self.backends.unknown]] = True
+        self._never_from_text = [
+            vocabulary[name] for name in specials if name != self.backends.unknown and not parse_special_tokens
+        ]
         self._heads = sorted({name[:2] for name in specials})
 
     @property
     def backends(self) -> Backends:
         return _backends(self.source.json, self.parses_special_tokens)
+
+    def with_definition(self, definition: bytes) -> "SubwordEncoder":
+        other = copy.copy(self)
+        other.source, other.definition = dataclasses.replace(self.source, json=definition), definition
+        return other
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         backends = self.backends
@@ -116,7 +123,7 @@ class SubwordEncoder(Encoder):
             (ids, lengths), again, careful = fast.encode(texts), fast.declined(texts), backends.reference
         else:
             ids, lengths = _encode(backends.reference, texts)
-            spelled = np.flatnonzero(self._is_special[ids])
+            spelled = np.flatnonzero(np.isin(ids, self._never_from_text))
             again = np.unique(lengths.cumsum().searchsorted(spelled, "right")).tolist()
             with backends.lock:
                 careful = backends.literal if again else None

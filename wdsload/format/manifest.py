@@ -9,6 +9,7 @@ import xxhash
 from msgspec import Meta, Struct
 
 from wdsload.errors import DataError
+from wdsload.format.tar import RECORD_BYTES
 
 MANIFEST_NAME = "manifest.json"
 FORMAT_VERSION = 1
@@ -195,7 +196,12 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("its fingerprint does not match its list of shards")
     if sum(shard.num_samples for shard in manifest.shards) > MAX_SAMPLES:
         raise ValueError(f"it lists more than {MAX_SAMPLES:,} samples")
+    for shard in manifest.shards:
+        if not shard.num_blocks <= shard.num_samples <= min(shard.num_rows, shard.decoded_bytes // RECORD_BYTES):
+            raise ValueError(f"the counts of {shard.path} contradict each other")
     if content.kind == "windows" and not (content.seq_len and content.stride and content.pack):
         raise ValueError("windows need seq_len, stride and pack")
     if content.kind in ("windows", "documents") and not content.dtype:
         raise ValueError("tokens need a dtype")
+    if content.kind != "foreign" and not all(shard.members for shard in manifest.shards):
+        raise ValueError("a shard names no members")
