@@ -45,7 +45,7 @@ def index(shards: Location | Sequence[Location], output: Location | None = None,
     """
     started = time.monotonic()
     settings, run = split_settings(IndexSettings, options)
-    entries = _tar_files(patterns_of(shards), output and os.fspath(output), run.access())
+    entries = _tar_files(patterns_of(shards), None if output is None else os.fspath(output), run.access())
     splits = [
         settings.split or split_of(os.path.basename(redact(e.location)).split(".")[0], e.folders) for e in entries
     ]

@@ -85,7 +85,8 @@ class MegatronIndex:
         ends = pointers + lengths * self.dtype.itemsize
         if (lengths < 0).any() or (pointers[1:] != ends[:-1]).any() or (not first and pointers[:1].any()):
             raise ValueError("its sequences do not lie end to end")
-        return (ends if first else np.append(0, ends)) // self.dtype.itemsize
+        starts: Array = ends if first else np.append(0, ends)
+        return starts // self.dtype.itemsize
 
 
 class DatatroveIndex:
