@@ -339,11 +339,30 @@ def test_collated_windows_equal_loads_batches(tmp_path, layout):
     decoded, singles, expected = collated(tmp_path / "web", 4, layout=layout)
     if layout == "shifted":
         assert decoded[-1]["attention_mask"] == [[1] * 8] * 3 + [[1] * 6 + [0] * 2]
-        assert without("attention_mask", decoded) == without("attention_mask", singles) == expected
+        assert without("attention_mask", decoded) == singles == expected
     else:
         # Nothing in a stored window tells that its last token belongs to the next one.
         assert decoded[0]["input_ids"][1] == list(range(9, 18))
         assert singles == expected
+
+
+@pytest.mark.parametrize("pack", ["concat", "best-fit"])
+@pytest.mark.parametrize("options", [{}, {"extra_keys": ["position_ids"]}, {"padding_side": "left"}])
+def test_collated_packed_windows_equal_loads_batches(tmp_path, pack, options):
+    wdsgen.write_tokens(numbered_documents({"en": 30}, longest=12), tmp_path / "web", seq_len=16, pack=pack)
+    stage = wdsload.pad_collate(2, tensors="numpy", last_batch="pad", **options)
+    assert plain_batches(load(tmp_path / "web", None, shuffle=False, **options).compose(stage)) == plain_batches(
+        load(tmp_path / "web", 2, shuffle=False, last_batch="pad", **options)
+    )
+
+
+@pytest.mark.parametrize("layout", ["shifted", "hf"])
+def test_collated_prompts_stay_masked(tmp_path, layout):
+    records = [{"prompt": "q" * size, "text": "a" * (19 - 2 * size)} for size in range(1, 9)]
+    wdsgen.write_docs(records, tmp_path / "docs", tokenizer="bytes", prompt_field="prompt", response_field="text")
+    decoded, singles, expected = collated(tmp_path / "docs", 4, layout=layout, pad_id=0)
+    assert decoded == singles == expected
+    assert expected[1]["targets" if layout == "shifted" else "labels"][0][:4] == [-100] * 4
 
 
 @pytest.mark.filterwarnings("ignore:pad_collate cuts")

@@ -48,7 +48,7 @@ def collate_samples(samples: Sequence[Sample], rows: slice, options: Options, eo
         batch, tally = PairCollator(content, options)(Rows([page for page, _, _ in owners], facts))
     else:
         options = dataclasses.replace(options, layout="hf") if "labels" in first else options
-        collator = TokenCollator(_content("documents", True, eos_id), options)
+        collator = TokenCollator(_content("documents", True, eos_id), options, _window_widths(samples, options))
         batch, tally = collator(Rows(list(map(_row, samples)), _facts(samples)))
         batch.update(_teacher_keys(samples, batch["input_ids"].shape, Padding.from_options(options, eos_id)))
     if tally.rows_cut:
@@ -62,6 +62,16 @@ def _content(kind: Kind, tokenized: bool, eos_id: int | None) -> Content:
     return Content(
         kind=kind, compression="none", dtype="uint32" if tokenized else None, pad_id=eos_id, closing_ids=closing_ids
     )
+
+
+def _window_widths(samples: Sequence[Sample], options: Options) -> list[int]:
+    """`load`'s single windows keep their width, unless an option sets another."""
+    are_windows = all(
+        "sample_mask" in sample and "targets" in sample and "attention_mask" not in sample for sample in samples
+    )
+    if not are_windows or options.max_length or options.pad_to_multiple_of:
+        return []
+    return [max(len(sample["input_ids"]) for sample in samples)]
 
 
 def _page_record(sample: Sample) -> Mapping[str, Any] | None:
