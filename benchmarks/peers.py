@@ -1,0 +1,224 @@
+"""The same data in each peer's format, and each peer's fastest way that we know to read it, shuffled and uncompressed.
+
+A reader yields lists of samples. A sample is a tuple of arrays: a window, a document, or a question and its answer.
+"""
+
+import gzip
+import itertools
+import sys
+import tempfile
+from unittest import mock
+
+import corpus
+import datasets
+import grain
+import litdata
+import numpy as np
+import torch
+import webdataset as wds
+from array_record.python.array_record_module import ArrayRecordWriter
+from corpus import built
+from litdata.streaming.cache import Cache
+from litdata.streaming.item_loader import TokensLoader
+from megatron import energon
+from megatron.energon.flavors import BaseWebdatasetFactory
+
+import wdsload
+
+# MosaicML Streaming imports these for its image datasets and cloud copies, which are not used here.
+sys.modules.update({f"streaming.{name}": mock.MagicMock() for name in ("vision", "multimodal", "text")})
+import streaming
+
+datasets.disable_progress_bars()
+SHARD_BYTES = 64 << 20
+
+
+def samples(kind, *shape):
+    if kind == "windows":
+        return ((np.array(row),) for row in corpus.rows(*shape))
+    return ((ids,) for ids in corpus.document_ids()) if kind == "documents" else corpus.pair_ids()
+
+
+def dtype_of(data):
+    return data[2] if data[0] == "windows" else "uint16"
+
+
+def batched(items, size):
+    items = iter(items)
+    return iter(lambda: list(itertools.islice(items, size)), [])
+
+
+def through_torch(dataset, batch_size, collate, num_workers, loader=torch.utils.data.DataLoader):
+    return loader(dataset, batch_size=batch_size, collate_fn=collate, num_workers=num_workers)
+
+
+@built
+def litdata_files(path, *data):
+    if data[0] == "windows":
+        rows = corpus.rows(*data[1:])
+        per_chunk = SHARD_BYTES // rows[0].nbytes
+        cache = Cache(str(path), chunk_size=per_chunk * rows.shape[1], item_loader=TokensLoader())
+        items = (rows[start : start + per_chunk].reshape(-1) for start in range(0, len(rows), per_chunk))
+    else:
+        cache, items = Cache(str(path), chunk_bytes=SHARD_BYTES), samples(*data)
+    for number, item in enumerate(items):
+        cache[number] = item
+    cache.done()
+    cache.merge()
+
+
+def read_litdata(data, batch_size, collate, num_workers=0, url=None):
+    with tempfile.TemporaryDirectory(dir=corpus.WORK) as cache:
+        settings = {"cache_dir": cache, "max_pre_download": 8} if url else {}
+        if data[0] == "windows":
+            settings["item_loader"] = TokensLoader(block_size=data[1] + 1)
+        dataset = litdata.StreamingDataset(url or str(litdata_files(*data)), shuffle=True, **settings)
+        wrap = (lambda rows: collate(rows, plain=True)) if data[0] == "windows" else collate
+        yield from through_torch(dataset, batch_size, wrap, num_workers, litdata.StreamingDataLoader)
+
+
+@built
+def webdataset_files(path, *data):
+    with wds.ShardWriter(f"{path}/%06d.tar", maxsize=SHARD_BYTES, verbose=0) as writer:
+        for number, sample in enumerate(samples(*data)):
+            writer.write({"__key__": str(number), **{f"{at}.bin": ids.tobytes() for at, ids in enumerate(sample)}})
+
+
+def read_webdataset(data, batch_size, collate, num_workers=0, url=None):
+    folder, dtype = webdataset_files(*data), dtype_of(data)
+    urls = [f"{url or folder}/{file.name}" for file in sorted(folder.glob("*.tar"))]
+    names = ["0.bin", "1.bin"][: 1 + (data[0] == "qa")]
+    pipeline = wds.WebDataset(urls, shardshuffle=100).shuffle(1000).to_tuple(*names)
+    pipeline = pipeline.batched(
+        batch_size, lambda some: collate([[np.frombuffer(b, dtype) for b in one] for one in some])
+    )
+    return through_torch(pipeline, None, None, num_workers) if num_workers else pipeline
+
+
+@built
+def mosaic_files(path, *data):
+    columns = dict.fromkeys("ab"[:1 + (data[0] == "qa")], "bytes")
+    with streaming.MDSWriter(out=str(path), columns=columns, size_limit=SHARD_BYTES) as writer:
+        for sample in samples(*data):
+            writer.write({name: ids.tobytes() for name, ids in zip(columns, sample, strict=True)})
+
+
+def read_mosaic(data, batch_size, collate, num_workers=0, url=None):
+    streaming.base.util.clean_stale_shared_memory()
+    with tempfile.TemporaryDirectory(dir=corpus.WORK) as cache:
+        where = {"remote": url, "local": cache} if url else {"local": str(mosaic_files(*data))}
+        dataset, dtype = streaming.StreamingDataset(**where, shuffle=True, batch_size=batch_size), dtype_of(data)
+
+        def decode(some):
+            return collate([[np.frombuffer(value, dtype) for value in one.values()] for one in some])
+
+        yield from through_torch(dataset, batch_size, decode, num_workers)
+
+
+@built
+def grain_files(path, *data):
+    writer = ArrayRecordWriter(f"{path}/data", "group_size:1,uncompressed")
+    for (ids,) in samples(*data):
+        writer.write(ids.tobytes())
+    writer.close()
+
+
+def read_grain(data, batch_size, collate):
+    source, dtype = grain.sources.ArrayRecordDataSource(f"{grain_files(*data)}/data"), dtype_of(data)
+    dataset = grain.MapDataset.source(source).shuffle(seed=0)
+    dataset = dataset.batch(batch_size, batch_fn=lambda some: collate([(np.frombuffer(one, dtype),) for one in some]))
+    return dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+
+
+@built
+def datasets_files(path, *data):
+    import pyarrow
+
+    columns = zip(*samples(*data), strict=True)
+    table = pyarrow.table({name: pyarrow.array(list(column)) for name, column in zip("ab", columns, strict=False)})
+    datasets.Dataset(table).save_to_disk(path)
+
+
+def _arrow_samples(table):
+    columns = [column.combine_chunks() for column in table.columns]
+    return list(zip(*(np.split(c.values.to_numpy(), c.offsets.to_numpy()[1:-1]) for c in columns), strict=True))
+
+
+def read_datasets(data, batch_size, collate):
+    dataset = datasets.load_from_disk(datasets_files(*data)).shuffle(0, keep_in_memory=True).with_format("arrow")
+    return (collate(_arrow_samples(table)) for table in dataset.iter(batch_size))
+
+
+def read_datasets_grouped(data, batch_size, collate):
+    import pyarrow.compute
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    dataset = datasets.load_from_disk(datasets_files(*data)).with_format("arrow")
+    sampler = LengthGroupedSampler(batch_size, lengths=pyarrow.compute.list_value_length(dataset.data["a"]).to_pylist())
+    return (collate(_arrow_samples(dataset[numbers])) for numbers in batched(sampler, batch_size))
+
+
+@built
+def energon_files(path, *data):
+    names = [file.name for file in sorted(webdataset_files(*data).glob("*.tar"))]
+    for name in names:
+        (path / name).hardlink_to(webdataset_files(*data) / name)
+    BaseWebdatasetFactory.prepare_dataset(path, names, split_parts_ratio=[("train", 1.0)], workers=1)
+    (path / ".nv-meta/dataset.yaml").write_text("__module__: megatron.energon\n__class__: CrudeWebdataset\n")
+
+
+def read_energon(data, batch_size, collate):
+    @energon.stateless
+    def cook(sample):
+        return energon.TextSample(
+            **energon.basic_sample_keys(sample), text=np.frombuffer(sample["0.bin"], dtype_of(data))
+        )
+
+    class Encoder(energon.TaskEncoder):
+        cookers, decoder = (energon.Cooker(cook),), None
+
+        @energon.stateless
+        def batch(self, some):
+            return {"count": collate([(one.text,) for one in some])}
+
+    settings = {"shuffle_buffer_size": 1000, "max_samples_per_sequence": None, "task_encoder": Encoder()}
+    workers = energon.WorkerConfig(rank=0, world_size=1, num_workers=0)
+    dataset = energon.get_train_dataset(energon_files(*data), batch_size=batch_size, worker_config=workers, **settings)
+    return (batch["count"] for batch in energon.get_loader(dataset))
+
+
+@built
+def webdataset_teacher_files(path):
+    batch = wdsload.load(corpus.taught(), 16, shuffle=False, tensors="numpy").batch_at(0)
+    members = {"input_ids": np.uint16, "teacher_ids": np.uint16, "teacher_logprobs": np.float16}
+    with wds.TarWriter(f"{path}/0.tar") as writer:
+        for row in range(16):
+            writer.write(
+                {"__key__": str(row), **{f"{k}.bin": batch[k][row].astype(t).tobytes() for k, t in members.items()}}
+            )
+    (path / "0.tar.gz").write_bytes(gzip.compress((path / "0.tar").read_bytes(), 6))
+
+
+def read_webdataset_teacher(batch_size):
+    def collate(some):
+        types = [(np.uint16, np.int64), (np.uint16, np.int64), (np.float16, np.float32)]
+        columns = zip(zip(*some, strict=True), types, strict=True)
+        return tuple(torch.from_numpy(np.frombuffer(b"".join(column), a).astype(b)) for column, (a, b) in columns)
+
+    pipeline = wds.WebDataset([f"{webdataset_teacher_files()}/0.tar.gz"] * 100, shardshuffle=100).shuffle(100)
+    return (
+        len(b[0])
+        for b in pipeline.to_tuple("input_ids.bin", "teacher_ids.bin", "teacher_logprobs.bin").batched(
+            batch_size, collate
+        )
+    )
+
+
+READERS = {
+    "LitData": (litdata_files, read_litdata),
+    "webdataset": (webdataset_files, read_webdataset),
+    "Mosaic": (mosaic_files, read_mosaic),
+    "Grain": (grain_files, read_grain),
+    "datasets": (datasets_files, read_datasets),
+    "Energon": (energon_files, read_energon),
+}

@@ -1,0 +1,74 @@
+"""wdskit beside its peers, as a Markdown table. `make bench` installs the peers and runs this.
+
+Set WDSKIT_BENCH_TEXT to a JSON Lines file with a `text` field to use your own text, and WDSKIT_BENCH_DIR to choose
+where the data goes (about 6 GB). Use a new folder for each text.
+"""
+
+import argparse
+import contextlib
+import gc
+import itertools
+import json
+import re
+
+import reading
+import writing
+from timing import OURS, measure
+
+
+def line(row, rates):
+    """The slowest of our own entries, against the fastest peer."""
+    ours = min(rate for name, rate in rates.items() if name.startswith(OURS))
+    others = sorted(((rate, name) for name, rate in rates.items() if not name.startswith(OURS)), reverse=True)
+    best = next(((rate, name) for rate, name in others if not name.startswith("(")), None)
+    versus = (
+        [f"{best[1]} {best[0][0]:.3g}", *(f"{a / b:.1f}x" for a, b in zip(ours, best[0], strict=True))]
+        if best
+        else [""] * 3
+    )
+    rest = "; ".join(f"{name} {rate[0]:.4g}" for rate, name in others if not best or name != best[1])
+    return f"| {' | '.join([row.name, row.unit, f'{ours[0]:.4g}', *versus, rest])} |"
+
+
+def plot(results, path):
+    import matplotlib.pyplot as plt
+
+    rates = dict(sorted(results["windows 32 x 1024"].items(), key=lambda item: item[1]))
+    rates = {name: rate[0] for name, rate in rates.items() if not name.startswith("(")}
+    figure, axes = plt.subplots(figsize=(7, 2.8), layout="constrained")
+    axes.bar_label(
+        axes.barh(list(rates), list(rates.values()), color=["C0" if n == OURS else "0.7" for n in rates]), fmt=" %.0f"
+    )
+    axes.set(xlabel="million tokens per second", title="Shuffled 32 x 1024 int64 inputs and targets")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main(only, rounds, plot_path, json_path):
+    gc.freeze()  # Or each fork would pay for a first collection of all that the peers import.
+    wanted, results = re.compile(only).search, {}
+    print("| row | unit | wdskit | fastest peer | ratio | per CPU-second | others, and (limits) |\n" + "|---" * 7 + "|")
+    with contextlib.ExitStack() as stack:
+        tables = (
+            reading.window_rows(),
+            reading.feature_rows(),
+            reading.remote_rows(stack, wanted),
+            writing.command_rows(),
+        )
+        for row in filter(lambda row: wanted(row.name), itertools.chain(*tables)):
+            results[row.name] = measure(row, rounds)
+            print(line(row, results[row.name]), flush=True)
+    if json_path:
+        with open(json_path, "w") as file:
+            json.dump(results, file, indent=1)
+    if plot_path:
+        plot(results, plot_path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", default="", help="a regular expression for the names of the rows to run")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", dest="plot_path", help="draw the first row into this file")
+    parser.add_argument("--json", dest="json_path", help="save every rate, per second and per CPU-second")
+    main(**vars(parser.parse_args()))

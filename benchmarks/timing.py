@@ -1,0 +1,81 @@
+"""Timing contenders side by side: each run in a fresh fork, taking turns, and the median of the rounds."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+OURS = "wdskit"
+
+
+@dataclass
+class Row:
+    """`contenders` maps names to functions that yield amounts of work. A name in brackets is a limit, not a peer."""
+
+    name: str
+    unit: str
+    contenders: dict[str, Callable]
+    prepare: list[Callable] = field(default_factory=list)
+    before_each: Callable = tuple
+    most_seconds: float = 2.5
+    rounds: int | None = None
+
+
+def in_fork(function):
+    """The result of `function`, by way of JSON. Whatever it started ends with it."""
+    reading, writing = os.pipe()
+    sys.stdout.flush()
+    if not (pid := os.fork()):
+        os.setpgid(0, 0)
+        os.dup2(2, 1)
+        try:
+            result = function()
+        except BaseException:
+            traceback.print_exc()
+            result = {"failed": True}
+        os.write(writing, json.dumps(result).encode() + b"\n")
+        os._exit(0)
+    os.close(writing)
+    with open(reading) as pipe:
+        result = json.loads(pipe.readline())
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    if result == {"failed": True}:
+        raise RuntimeError("A contender failed; its traceback is above.")
+    return result
+
+
+def cpu_seconds():
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+def rate(contender, most_seconds):
+    """Work for each second and for each CPU-second, from opening the data on. A slow contender is cut short."""
+    total, started, cpu = 0, time.perf_counter(), cpu_seconds()
+    amounts = iter(contender())
+    for amount in amounts:
+        total += amount
+        if time.perf_counter() - started > most_seconds:
+            break
+    seconds = time.perf_counter() - started
+    del amounts  # Ends any workers, whose time counts only then.
+    return total / seconds, total / (cpu_seconds() - cpu)
+
+
+def measure(row, rounds):
+    for prepare in row.prepare:
+        in_fork(lambda prepare=prepare: bool(prepare()))
+    runs = {name: [] for name in row.contenders}
+    for _ in range(row.rounds or rounds):
+        for name, contender in row.contenders.items():
+            row.before_each()
+            runs[name].append(in_fork(lambda contender=contender: rate(contender, row.most_seconds)))
+    return {name: [statistics.median(column) for column in zip(*rates, strict=True)] for name, rates in runs.items()}
