@@ -137,6 +137,12 @@ def taught(path):
     repeat_shards(path, 100)
 
 
+@built
+def repeated(path, seq_len, num_samples, count):
+    wdsgen.write_tokens(tokens("uint16", NUM_TOKENS)[: num_samples * seq_len + 1], path, seq_len=seq_len)
+    repeat_shards(path, count)
+
+
 def repeat_shards(path, count):
     """Make a dataset `count` times as large, with links to its shards."""
     data = (path / "manifest.json").read_bytes()

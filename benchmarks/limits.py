@@ -14,7 +14,7 @@ import corpus
 import numpy as np
 import psutil
 import torch  # noqa: F401  # Imported before any clock starts, as in a training script.
-from corpus import NUM_TOKENS, built
+from corpus import NUM_TOKENS, repeated
 from timing import in_fork
 
 import wdsgen
@@ -24,12 +24,6 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import servers
 
 main_windows = partial(corpus.windows, 1024, "uint16", NUM_TOKENS, "zstd")
-
-
-@built
-def repeated(path, seq_len, num_samples, count):
-    wdsgen.write_tokens(corpus.tokens("uint16", NUM_TOKENS)[: num_samples * seq_len + 1], path, seq_len=seq_len)
-    corpus.repeat_shards(path, count)
 
 
 def first_batch(data, state=None, steps=1, **options):
@@ -108,7 +102,8 @@ def busy_loops():
 
 def rate(data):
     started = time.perf_counter()
-    return f"{sum(batch['input_ids'].numel() for batch in wdsload.load(data, 32)) / 1e6 / (time.perf_counter() - started):.0f} M tokens/s"
+    tokens = sum(batch["input_ids"].numel() for batch in wdsload.load(data, 32))
+    return f"{tokens / 1e6 / (time.perf_counter() - started):.0f} M tokens/s"
 
 
 def slow_network():

@@ -27,7 +27,7 @@ import wdsload
 
 # MosaicML Streaming imports these for its image datasets and cloud copies, which are not used here.
 sys.modules.update({f"streaming.{name}": mock.MagicMock() for name in ("vision", "multimodal", "text")})
-import streaming
+import streaming  # noqa: E402
 
 datasets.disable_progress_bars()
 SHARD_BYTES = 64 << 20
@@ -97,7 +97,7 @@ def read_webdataset(data, batch_size, collate, num_workers=0, url=None):
 
 @built
 def mosaic_files(path, *data):
-    columns = dict.fromkeys("ab"[:1 + (data[0] == "qa")], "bytes")
+    columns = dict.fromkeys("ab"[: 1 + (data[0] == "qa")], "bytes")
     with streaming.MDSWriter(out=str(path), columns=columns, size_limit=SHARD_BYTES) as writer:
         for sample in samples(*data):
             writer.write({name: ids.tobytes() for name, ids in zip(columns, sample, strict=True)})

@@ -109,6 +109,8 @@ def window_rows():
     )
     main.contenders.update({"(memory map)": memory_map, "(zstd, one thread)": bare_zstd})
     yield main
+    large = {OURS: ours(partial(corpus.repeated, 1024, 195_000, 1000), 32), "LitData": theirs("LitData", MAIN, 32)}
+    yield Row("200 G tokens in 1,000 shards", TOKENS, large, [partial(corpus.repeated, 1024, 195_000, 1000)])
     cold = windows_row("cold page cache", 32)
     cold.before_each = forget_pages
     yield cold

@@ -26,6 +26,7 @@ class Row:
     before_each: Callable = tuple
     most_seconds: float = 2.5
     rounds: int | None = None
+    warm_up: bool = True
 
 
 def in_fork(function):
@@ -57,8 +58,11 @@ def cpu_seconds():
     return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
 
-def rate(contender, most_seconds):
+def rate(contender, most_seconds, warm_up=True, before=tuple):
     """Work for each second and for each CPU-second, from opening the data on. A slow contender is cut short."""
+    if warm_up:  # A fork's first touch of each page is slow, and so are the imports that a tool leaves for later.
+        rate(contender, 0.15, warm_up=False)
+        before()
     total, started, cpu = 0, time.perf_counter(), cpu_seconds()
     amounts = iter(contender())
     for amount in amounts:
@@ -77,5 +81,7 @@ def measure(row, rounds):
     for _ in range(row.rounds or rounds):
         for name, contender in row.contenders.items():
             row.before_each()
-            runs[name].append(in_fork(lambda contender=contender: rate(contender, row.most_seconds)))
+            runs[name].append(
+                in_fork(lambda contender=contender: rate(contender, row.most_seconds, row.warm_up, row.before_each))
+            )
     return {name: [statistics.median(column) for column in zip(*rates, strict=True)] for name, rates in runs.items()}

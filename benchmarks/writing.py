@@ -47,7 +47,15 @@ def peer(amount, name, *arguments):
 
 
 def command_row(name, unit, contenders, *prepare, rounds=None):
-    return Row(name, unit, contenders, list(prepare), partial(shutil.rmtree, OUT, ignore_errors=True), rounds=rounds)
+    return Row(
+        name,
+        unit,
+        contenders,
+        list(prepare),
+        partial(shutil.rmtree, OUT, ignore_errors=True),
+        rounds=rounds,
+        warm_up=False,
+    )
 
 
 def megabytes_in(path):

@@ -1,6 +1,7 @@
 """Exact, resumable WebDataset pipelines for text."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from wdsload.errors import (
@@ -61,3 +62,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+if sys.modules.get("torch"):  # That wait is over, and the rest of the imports should not delay the first batch.
+    __getattr__("load")

@@ -23,8 +23,10 @@ class Chunk:
     edges: list[int]
     """Step `i` has the rows `edges[i]:edges[i + 1]`."""
     blocks: Array
+    """The ids of its blocks, sorted."""
+    block_of_row: Array
     samples: Array
-    """For each row, its block's id and its sample's number in that block."""
+    """For each row, its block's place in `blocks`, and its sample's number in that block."""
     facts: Array
     """[FIELDS, rows], for the collator."""
     loads: list[int] = field(default_factory=list)
@@ -36,28 +38,20 @@ class Chunk:
     """For each step, how many of `drops` can go once it is gathered."""
 
 
-def plan_chunks(
-    steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk_rows: int, shared_rows: int
-) -> Iterator[Chunk]:
+def plan_chunks(steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk_rows: int) -> Iterator[Chunk]:
     """A block is kept from its first use to its last, where a gap of a whole chunk counts as an end.
 
     The first chunk is one step, so that the first batch does not wait for the planning of thousands.
-    An epoch's first `shared_rows` rows open the lanes. Each lane ends in the block that another began in, so those
-    blocks are kept.
     """
     chunks = (_locate(group, locator, catalog) for group in _grouped(steps, chunk_rows))
     if (first := next(chunks, None)) is None:
         return
     held = _schedule(first, np.empty(0, np.int64), first.blocks)
     yield first
-    chunk, shared = next(chunks, None), first.blocks[:shared_rows]
+    chunk = next(chunks, None)
     while chunk:
-        if shared_rows and chunk.cursors[-1].step < len(chunk.cursors) + 2:  # An epoch began in it, or just before.
-            start = chunk.edges[max(0, len(chunk.cursors) - chunk.cursors[-1].step)]
-            shared = np.append(shared if not start and len(shared) < shared_rows else shared[:0], chunk.blocks[start:])
-            shared = shared[:shared_rows]
         following = next(chunks, None)
-        held = _schedule(chunk, held, np.append(following.blocks, shared) if following else held[:0])
+        held = _schedule(chunk, held, following.blocks if following else held[:0])
         yield chunk
         chunk = following
 
@@ -92,12 +86,13 @@ def _locate(steps: list[Step], locator: Locator, catalog: Catalog) -> Chunk:
         sample,
     )
     edges = offsets(list(map(len, step_rows))).tolist()
-    return Chunk(list(cursors), edges, (places.shard << BLOCK_BITS) + places.block, sample - first_sample, facts)
+    blocks, block_of_row = np.unique((places.shard << BLOCK_BITS) + places.block, return_inverse=True)
+    return Chunk(list(cursors), edges, blocks, block_of_row, sample - first_sample, facts)
 
 
 def _schedule(chunk: Chunk, held: Array, needed_next: Array) -> Array:
     """Fill in the chunk's loads and drops, given the blocks held before it. Returns those held after it."""
-    blocks, inverse = np.unique(chunk.blocks, return_inverse=True)
+    blocks, inverse = chunk.blocks, chunk.block_of_row
     first, last = np.empty((2, len(blocks)), np.int64)
     rows = np.arange(len(inverse))
     last[inverse], first[inverse[::-1]] = rows, rows[::-1]  # Where an index repeats, the last assignment stays.
@@ -109,7 +104,7 @@ def _schedule(chunk: Chunk, held: Array, needed_next: Array) -> Array:
 
     idle = held[~_among(held, blocks)]
     blocks, last = np.append(idle, blocks), np.append(np.full(len(idle), -1), last)
-    kept = _among(blocks, np.sort(needed_next))
+    kept = _among(blocks, needed_next)
     gone = np.flatnonzero(~kept)
     gone = gone[np.argsort(last[gone])]
     chunk.drops, chunk.dropped_by = blocks[gone].tolist(), last[gone].searchsorted(step_ends).tolist()

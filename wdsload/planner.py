@@ -21,7 +21,7 @@ from wdsload.order.sources import Locator, Source, default_lanes, share_lanes
 from wdsload.order.track import Draws, Rules, Track
 from wdsload.ranks import Rank
 
-STRETCH_ROWS = 8192
+STRETCH_ROWS = 1 << 15
 MAX_STRETCH_ROWS = 1 << 17
 MIN_STRETCH_STEPS = 16
 SORTED_STEPS = 256
@@ -72,8 +72,6 @@ class Planner:
             name: catalog.counts(name) for name in ("num_rows", "num_tokens", "num_blocks", "decoded_bytes")
         }
         self.bytes_per_position = self._counts["decoded_bytes"].sum() / catalog.positions.sum()
-        self.holds_blocks = catalog.positions.sum() > self._counts["num_blocks"].sum()
-        """A block with one position is let go at once."""
 
         with contextlib.closing(catalog.reconnect()) as connected:
             Measures(connected).check_fit(whole_pages=self.whole_pages)
@@ -204,7 +202,10 @@ class Planner:
         per_block = self.catalog.positions.sum() / num_blocks
         if buffer := self.catalog.options.shuffle_buffer:
             return max(1, min(num_blocks, int(buffer / per_block)))
-        return default_lanes(num_blocks, self.bytes_per_position * per_block if self.holds_blocks else 0)
+        # A block with one position is let go at once.
+        return default_lanes(
+            int(self.catalog.positions.sum()), num_blocks, self.bytes_per_position * per_block if per_block > 1 else 0
+        )
 
     def _facts(self, catalog: Catalog, name: str, shards: Array) -> SourceFacts:
         num_draws = int(catalog.positions[shards].sum())

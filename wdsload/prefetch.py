@@ -9,13 +9,12 @@ from typing import Any
 from wdsload.catalog import MAX_REQUESTS, Catalog
 from wdsload.chunks import BLOCK_BITS
 from wdsload.format.codecs import Buffer
-from wdsload.format.dataset import PARSE_ERRORS
 from wdsload.shelves import Shelf, Stored
-from wdsload.threads import available_cores
+from wdsload.threads import available_cores, shut_down
 
 MAX_DECODE_THREADS = 4
-TASK_BYTES = 3 << 20
-DECODED_AHEAD_BYTES = 12 << 20
+TASK_BYTES = 2 << 20
+DECODED_AHEAD_BYTES = 8 << 20
 REQUESTED_AHEAD_BYTES = 24 << 20
 JOINED_AHEAD_BYTES = 64 << 20
 """How far ahead, in stored bytes, a remote block may be fetched along with a neighbour that is needed sooner."""
@@ -96,7 +95,7 @@ class Prefetcher:
     def close(self) -> None:
         """Call it after closing the catalog, which ends the reads that are under way."""
         for pool in filter(None, (self._downloaders, self._decoders)):
-            pool.shutdown(cancel_futures=True)
+            shut_down(pool)
 
     def _request(self, load: _Load) -> None:
         self._requested_bytes += load.stored_bytes
@@ -124,16 +123,14 @@ class Prefetcher:
         wait([task for task, _, _ in self._tasks])
 
     def _decode(self, loads: list[_Load]) -> list[Any]:
-        decoded, number = [], None
+        by_shard: dict[int, list[_Load]] = {}
         for load in loads:
-            if load.shard != number:
-                number = load.shard
-                dataset, shard = self._catalog.dataset(number), self._catalog.shards[number]
-                table = dataset.block_table(shard)
-            block = load.block
-            data = load.download.result()[load.part] if load.download else dataset.read_blocks(shard, table, block)[0]
-            try:
-                decoded.append(self._shelf.fill(load.room, Stored(dataset, shard, table, block, data)))
-            except PARSE_ERRORS as error:
-                raise dataset.unreadable(shard, f"block {block}", error) from None
-        return decoded
+            by_shard.setdefault(load.shard, []).append(load)
+        for number, own in by_shard.items():
+            dataset, shard = self._catalog.dataset(number), self._catalog.shards[number]
+            table, blocks = dataset.block_table(shard), [load.block for load in own]
+            downloaded = [load.download.result()[load.part] for load in own if load.download]
+            stored = Stored(dataset, shard, table, blocks, downloaded or dataset.read_scattered(shard, table, blocks))
+            for load, decoded in zip(own, self._shelf.fill([load.room for load in own], stored), strict=True):
+                load.room = decoded
+        return [load.room for load in loads]

@@ -6,13 +6,15 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from wdsload.catalog import Catalog
 from wdsload.chunks import Chunk
 from wdsload.collate.rows import Rows
 from wdsload.order.plan import Cursor
 from wdsload.prefetch import Prefetcher
 from wdsload.shelves import Shelf
-from wdsload.threads import map_ahead
+from wdsload.threads import map_ahead, shut_down
 
 MAX_CHUNKS_AHEAD = 16
 
@@ -31,7 +33,9 @@ def read_bundles(
     prefetcher, planner = Prefetcher(catalog, shelf), ThreadPoolExecutor(1, "wdsload-plan")
     held: dict[int, Any] = {}
     try:
-        planned = itertools.takewhile(bool, map_ahead(planner, lambda _: next(chunks, None), itertools.count(), 1))
+        planned: Iterator[Chunk | None] = chunks
+        if catalog.remote:  # Planning may wait for an index. Otherwise a thread would cost more than it saves.
+            planned = map_ahead(planner, lambda _: next(chunks, None), itertools.count(), 1)
         queue: deque[Chunk] = deque()
         for number in itertools.count():
             least = 2 if number else 1
@@ -48,7 +52,7 @@ def read_bundles(
             )
     finally:
         catalog.close()
-        planner.shutdown(cancel_futures=True)
+        shut_down(planner)
         prefetcher.close()
         catalog.close()  # A thread may have opened a file since.
 
@@ -56,16 +60,21 @@ def read_bundles(
 def _gather(
     chunk: Chunk, prefetcher: Prefetcher, shelf: Shelf, held: dict[int, Any], steps_per_bundle: int, batch_size: int
 ) -> Iterator[Bundle]:
-    blocks, edges = chunk.blocks.tolist(), chunk.edges
+    edges, ids = chunk.edges, chunk.blocks.tolist()
+    places = dict(zip(ids, range(len(ids)), strict=True))
+    blocks = np.fromiter((held.get(block, 0) for block in ids), shelf.block_type, len(ids))
     step = loaded = dropped = 0
     while step < len(chunk.cursors):
         end = min(step + steps_per_bundle, len(chunk.cursors))
         if edges[end] - edges[step] != (end - step) * batch_size:
             end = step + 1
         for block in chunk.loads[loaded : (loaded := chunk.loaded_by[end - 1])]:
-            held[block] = prefetcher.take()
+            held[block] = blocks[places[block]] = prefetcher.take()
         rows = slice(edges[step], edges[end])
-        samples = shelf.pick(list(map(held.__getitem__, blocks[rows])), chunk.samples[rows])
-        shelf.release(list(map(held.pop, chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])])))
+        samples = shelf.pick(blocks[chunk.block_of_row[rows]], chunk.samples[rows])
+        drops = chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])]
+        shelf.release(list(map(held.pop, drops)))
+        for block in places.keys() & drops:
+            blocks[places[block]] = 0
         yield Bundle(Rows(samples, chunk.facts[:, rows]), chunk.cursors[step:end])
         step = end

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import mmap
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,9 +14,8 @@ from wdsload.catalog import Catalog
 from wdsload.collate.spans import ArenaSpans
 from wdsload.format import npy, tar, tokens
 from wdsload.format.codecs import BLOCK_BYTES, Buffer
-from wdsload.format.dataset import Dataset
+from wdsload.format.dataset import PARSE_ERRORS, Dataset
 from wdsload.format.index import BlockTable
-from wdsload.format.kinds import DECODERS
 from wdsload.format.manifest import Shard
 from wdsload.format.samples import Wanted
 
@@ -26,25 +25,28 @@ _BUNDLES_IN_USE = 3
 
 
 class Stored(NamedTuple):
-    """A block as it was read, with its checksum verified."""
+    """Some blocks of one shard as they were read, with their checksums verified."""
 
     dataset: Dataset
     shard: Shard
     table: BlockTable
-    block: int
-    data: Buffer
+    blocks: list[int]
+    data: Sequence[Buffer]
 
 
 class Shelf(Protocol):
     """`fill` runs on the decoding threads, and the rest on the consumer's."""
 
+    block_type: Any
+    """The NumPy type of what stands for a block."""
+
     def reserve(self, wait_for_fills: Callable[[], object]) -> Any:
         """Room for one block."""
 
-    def fill(self, room: Any, stored: Stored) -> Any:
-        """Decode a block. The result stands for it in `pick` and `release`."""
+    def fill(self, rooms: list[Any], stored: Stored) -> list[Any]:
+        """Decode some blocks. Each result stands for its block in `pick` and `release`."""
 
-    def pick(self, blocks: list[Any], samples: Array) -> Any:
+    def pick(self, blocks: Array, samples: Array) -> Any:
         """One sample from each of these blocks, in the form that the collator takes."""
 
     def release(self, blocks: list[Any]) -> None:
@@ -72,21 +74,20 @@ def open_shelf(catalog: Catalog, num_blocks: int) -> Shelf:
 class ListShelf:
     """Each block as a list of decoded samples. It serves every kind."""
 
+    block_type: Any = object
+
     def __init__(self, wanted: Wanted) -> None:
         self._wanted = wanted
 
     def reserve(self, wait_for_fills: Callable[[], object]) -> None:
         return None
 
-    def fill(self, room: None, stored: Stored) -> list[Any]:
-        dataset, shard, table, block, data = stored
-        decode = DECODERS[dataset.content.kind]
-        samples = decode(dataset.decompress(data, table, block), shard, dataset.content, self._wanted)
-        table.check_count(block, len(samples))
-        return samples
+    def fill(self, rooms: list[Any], stored: Stored) -> list[Any]:
+        dataset, shard, table, blocks, data = stored
+        return [dataset.samples(shard, table, *pair, self._wanted) for pair in zip(blocks, data, strict=True)]
 
-    def pick(self, blocks: list[list[Any]], samples: Array) -> list[Any]:
-        return list(map(list.__getitem__, blocks, samples.tolist()))
+    def pick(self, blocks: Array, samples: Array) -> list[Any]:
+        return list(map(list.__getitem__, blocks.tolist(), samples.tolist()))
 
     def release(self, blocks: list[Any]) -> None:
         pass
@@ -94,6 +95,8 @@ class ListShelf:
 
 class ArenaShelf:
     """Blocks of tokens, decompressed straight into the slots of one buffer. A batch is then one gather from it."""
+
+    block_type: Any = np.int64
 
     def __init__(self, item_bytes: int, num_slots: int, slot_bytes: int, margin_bytes: int) -> None:
         self._item_bytes = item_bytes
@@ -110,29 +113,36 @@ class ArenaShelf:
             self._grow(len(self._layouts) * 3 // 2 + 1)
         return self._free.pop()
 
-    def fill(self, room: int, stored: Stored) -> int:
-        dataset, shard, table, block, data = stored
-        start, size = self._margin_bytes + room * self._slot_bytes, table.decoded_bytes.item(block)
-        if size > self._slot_bytes:
-            raise ValueError("it is larger than the manifest's longest sample allows")
-        dataset.decompress_into(data, memoryview(self._memory)[start : start + size])
-        if self._memory[start + tar.RECORD_BYTES + npy.ITEM_SIZE_AT] != ord("0") + self._item_bytes:
-            raise ValueError("its ids are not of the manifest's type")
-        if dataset.content.pack == "concat" and block < shard.num_blocks - 1:
-            layout = _full_windows(shard.members, shard.max_length, self._item_bytes, size)
-        else:
-            layout = tokens.locate(self._memory, start, start + size, shard, self._item_bytes)
-        table.check_count(block, len(layout))
-        self._layouts[room, : len(layout)] = layout
-        return room
+    def fill(self, rooms: list[Any], stored: Stored) -> list[Any]:
+        dataset, shard, table, blocks, data = stored
+        memory, decompress_into = memoryview(self._memory), dataset.codec.decompress_into
+        # All but the last block of concatenated windows are alike.
+        first_uneven = shard.num_blocks - 1 if dataset.content.pack == "concat" else 0
+        item_size_at, item_size = tar.RECORD_BYTES + npy.ITEM_SIZE_AT, ord("0") + self._item_bytes
+        try:
+            for room, block, part in zip(rooms, blocks, data, strict=True):
+                start, size = self._margin_bytes + room * self._slot_bytes, table.decoded_bytes.item(block)
+                if size > self._slot_bytes:
+                    raise ValueError("it is larger than the manifest's longest sample allows")
+                decompress_into(part, memory[start : start + size])
+                if memory[start + item_size_at] != item_size:
+                    raise ValueError("its ids are not of the manifest's type")
+                if block < first_uneven:
+                    layout = _full_windows(shard.members, shard.max_length, self._item_bytes, size)
+                else:
+                    layout = tokens.locate(self._memory, start, start + size, shard, self._item_bytes)
+                table.check_count(block, len(layout))
+                self._layouts[room, : len(layout)] = layout
+        except PARSE_ERRORS as error:
+            raise dataset.unreadable(shard, f"block {block}", error) from None
+        return rooms
 
-    def pick(self, blocks: list[int], samples: Array) -> ArenaSpans:
-        slots = np.array(blocks, np.int64)
-        bases = slots * self._slot_bytes + self._margin_bytes
+    def pick(self, blocks: Array, samples: Array) -> ArenaSpans:
+        bases = blocks * self._slot_bytes + self._margin_bytes
         return ArenaSpans(
             self._bytes,
             bases,
-            self._layouts.reshape(-1, tokens.LAYOUT_FIELDS).take(slots * _MOST_SAMPLES + samples, 0),
+            self._layouts.reshape(-1, tokens.LAYOUT_FIELDS).take(blocks * _MOST_SAMPLES + samples, 0),
             self._item_bytes,
         )
 

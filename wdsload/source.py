@@ -85,9 +85,9 @@ class BatchSource:
             self._check_not_empty(plan)
             start = None if epoch is None else plan.seek(place.cursor, epoch)
             rows = plan.step_at(step, start, singles=not self.options.batched)
-            (delivery,) = deliver(self.planner, catalog, place.blend, iter([(rows, place.cursor)]), 1)
-        assert delivery.batch is not None
-        return delivery.batch
+            ((batch, *_),) = deliver(self.planner, catalog, place.blend, iter([(rows, place.cursor)]), 1)
+        assert batch is not None
+        return batch
 
     def enter(self) -> None:
         """Call it when a loop is asked for, before the first batch: a worker must claim its loop at once."""
@@ -108,22 +108,26 @@ class BatchSource:
         blend, pending = bookmark.place.blend, deque[Delivery]()
         stride = worker.count if worker else 1
 
-        def count(delivery: Delivery) -> None:
+        note = self.stats.note
+
+        def count(delivery: Delivery) -> bool:
+            """Move the bookmark past a step. Returns whether it had a batch."""
             if restores != self._restores:
                 raise StateError("load_state_dict was called during this loop. Start a new loop to go on from there.")
-            is_first = self._running is not token
-            bookmark.cursor, bookmark.status, bookmark.worker_skip = delivery.cursor, "used", stride - 1
-            if is_first:
-                self._running = token
+            batch, bookmark.cursor, tally, rows = delivery
+            if self._running is not token:
+                self._running, bookmark.status, bookmark.worker_skip = token, "used", stride - 1
                 bookmark.publish()
-            if delivery.tally:
-                self.stats.note(delivery.tally, delivery.rows)
+            if tally:
+                note(tally, rows)
+            return batch is not None
 
         def batches(deliveries: Iterator[Delivery]) -> Iterator[Batch]:
+            record = pending.append if one_to_one else count
             for delivery in deliveries:
-                pending.append(delivery) if one_to_one else count(delivery)
-                if delivery.batch is not None:
-                    yield delivery.batch
+                record(delivery)
+                if delivery[0] is not None:
+                    yield delivery[0]
 
         with contextlib.ExitStack() as stack:
             catalog = stack.enter_context(contextlib.closing(self.planner.catalog.reconnect()))
@@ -140,17 +144,15 @@ class BatchSource:
                 stack.callback(items.close)
             asked = time.perf_counter()
             for item in items:
-                while pending:
-                    count(delivery := pending.popleft())
-                    if delivery.batch is not None:
-                        break
+                while pending and not count(pending.popleft()):
+                    pass
                 self.stats.wait_s += time.perf_counter() - asked
                 yield item
                 asked = time.perf_counter()
             for delivery in pending:
                 count(delivery)
             if self._running is None and bookmark.cursor == start and not worker:
-                count(Delivery(None, start))  # An empty loop uses up its epoch too.
+                count((None, start, None, slice(0)))  # An empty loop uses up its epoch too.
 
     def _own_steps(self, steps: Iterator[Step], skip: int, stride: int) -> Iterator[Step]:
         """DataLoader takes one batch from each worker in turn."""

@@ -46,7 +46,7 @@ class Board:
                 self._descriptor = os.dup(file.fileno())
         else:
             self._descriptor = inherited.detach()
-        weakref.finalize(self, os.close, self._descriptor)
+        self._closer = weakref.finalize(self, os.close, self._descriptor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A child process shares the board. Any other copy gets a blank one."""
@@ -54,6 +54,9 @@ class Board:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[dict[str, Any]]:
+        if not self._closer.alive:  # A loop that is collected along with its loader ends after the file is closed.
+            yield {}
+            return
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
         try:
             before = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)

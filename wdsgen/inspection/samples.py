@@ -9,7 +9,6 @@ import numpy as np
 from wdsgen.inspection.opening import opened
 from wdsgen.settings import refuse
 from wdsload.format.dataset import Dataset
-from wdsload.format.kinds import DECODERS
 from wdsload.format.manifest import Shard
 from wdsload.format.samples import Wanted
 from wdsload.format.tar import key_after
@@ -50,11 +49,9 @@ def sample_texts(dataset: Dataset, shards: Sequence[Shard]) -> Iterator[SampleTe
 
 
 def decoded_samples(dataset: Dataset, shard: Shard, wanted: Wanted) -> Iterator[Any]:
-    table, content = dataset.block_table(shard), dataset.content
+    table = dataset.block_table(shard)
     for block, stored in enumerate(dataset.stored_blocks(shard)):
-        with dataset.parsing(shard, f"block {block}"):
-            samples = DECODERS[content.kind](dataset.decompress(stored, table, block), shard, content, wanted)
-        yield from samples
+        yield from dataset.samples(shard, table, block, stored, wanted)
 
 
 def _text(dataset: Dataset, sample: Any) -> str:

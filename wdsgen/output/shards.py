@@ -240,7 +240,7 @@ class _ShardFile:
         self.size_bytes, self.num_samples = self.size_bytes + len(data), self.num_samples + count
         self._decoded_bytes += len(block.data)
         self._crc = zlib.crc32(block.data, self._crc) if codec.needs_crc else 0
-        if self._log.size_bytes - self._written_bytes > 4 * BLOCK_BYTES:
+        if self._log.size_bytes - self._written_bytes > 2 * BLOCK_BYTES:
             self._write()
 
     def close(self, split: str, language: str | None) -> Shard:

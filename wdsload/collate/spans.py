@@ -4,7 +4,7 @@ A row of the matrix may reach past either end of its sample, into arbitrary byte
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,11 @@ class ArenaSpans(Spans):
         self._buffer, self._bases, self._layouts, self.item_bytes = buffer, bases, layouts, item_bytes
         self.lengths = layouts[:, LENGTH]
 
+    def ids_in_parts(self, width: int, num_rows: int) -> Iterator[Array]:
+        """`ids(None, width)`, so many rows at a time."""
+        view, starts = _every_offset(self._buffer, width, f"<u{self.item_bytes}"), self._locate(IDS_AT, 0)[1]
+        return (view[starts[first : first + num_rows]] for first in range(0, len(starts), num_rows))
+
     def _locate(self, field: int, margin_bytes: int) -> tuple[Array, Array]:
         return self._buffer, self._bases + self._layouts[:, field]
 
@@ -78,7 +83,10 @@ class ListSpans(Spans):
 
 def _rows(buffer: Array, starts: Array, width: int, dtype: str) -> Array:
     """A copy of `width` items from each of the byte offsets `starts`."""
-    item_bytes = int(dtype[-1])
-    every_offset = np.ndarray((len(buffer) - width * item_bytes + 1, width), dtype, buffer, 0, (1, item_bytes))
-    rows: Array = every_offset[starts]
+    rows: Array = _every_offset(buffer, width, dtype)[starts]
     return rows
+
+
+def _every_offset(buffer: Array, width: int, dtype: str) -> Array:
+    item_bytes = int(dtype[-1])
+    return np.ndarray((len(buffer) - width * item_bytes + 1, width), dtype, buffer, 0, (1, item_bytes))

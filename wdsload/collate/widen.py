@@ -1,6 +1,7 @@
 """The last step of a batch: from stored types to those that models take."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from wdsload.arrays import Array
 from wdsload.collate.rows import Batch
 from wdsload.extras import require
 
+WIDEN_ITEMS = 1 << 17
 _KEPT = {"sample_mask": "bool", "cu_seq_lens": "int32", "cu_seq_lens_q": "int32", "cu_seq_lens_k": "int32"}
 
 
@@ -35,3 +37,20 @@ def tensor_maker(tensors: str) -> Callable[[Array], Any]:
 
 def to_tensors(batch: Batch, make: Callable[[Array], Any]) -> Batch:
     return {key: make(value) if type(value) is np.ndarray else value for key, value in batch.items()}
+
+
+def split(batch: Batch, count: int, make: Callable[[Array], Any], *, squeeze: bool) -> Iterator[Batch]:
+    """`count` equal parts of a batch, as tensors. With `squeeze`, each is one row without its first dimension."""
+    if count == 1 and not squeeze:
+        return iter([to_tensors(widen(batch), make)])
+    columns = [map(make, _parts(key, array, count, squeeze)) for key, array in batch.items()]
+    return map(dict, map(zip, itertools.repeat(tuple(batch)), zip(*columns, strict=True)))
+
+
+def _parts(key: str, array: Array, count: int, squeeze: bool) -> Iterator[Array]:
+    """Widened just before their use, and few enough at a time to stay in the processor's cache."""
+    parts, dtype = array if squeeze else array.reshape(count, -1, *array.shape[1:]), final_dtype(key, array)
+    at_once = max(1, WIDEN_ITEMS * count // array.size)
+    for first in range(0, count, at_once):
+        wide = parts[first : first + at_once].astype(dtype, order="C", copy=False)
+        yield from wide if wide.ndim > 1 else map(np.asarray, wide)

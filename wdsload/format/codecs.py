@@ -70,8 +70,11 @@ class _Contexts(threading.local):
     """zstd's contexts must not be shared between threads."""
 
     def __init__(self) -> None:
-        # Level -1 leaves literals uncoded: token ids grow by an eighth and decode half again as fast.
-        self.fast = zstandard.ZstdCompressor(level=-1, write_checksum=True)
+        # Uncoded literals and few, long matches: token ids take a sixth more than at level 1, and decode far faster.
+        fast = zstandard.ZstdCompressionParameters.from_level(
+            -1, source_size=BLOCK_BYTES, min_match=7, hash_log=16, write_checksum=1
+        )
+        self.fast = zstandard.ZstdCompressor(compression_params=fast)
         self.dense = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self.decompressor = zstandard.ZstdDecompressor()
 

@@ -5,7 +5,7 @@ import functools
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cachetools
@@ -17,6 +17,7 @@ from wdsload.arrays import Array
 from wdsload.errors import DataError, NotFoundError
 from wdsload.format.codecs import CODECS, Buffer
 from wdsload.format.index import BlockTable, block_checksum, decode_block_table, decode_columns
+from wdsload.format.kinds import DECODERS
 from wdsload.format.manifest import (
     MANIFEST_NAME,
     MAX_MANIFEST_BYTES,
@@ -27,9 +28,11 @@ from wdsload.format.manifest import (
     decode_manifest,
     digest,
 )
+from wdsload.format.samples import Wanted
 from wdsload.format.tokenizer import Tokenizer, stored_tokenizer
 from wdsload.format.tokens import last_window_length
 from wdsload.storage import Extent, Store
+from wdsload.storage.local import LocalStore
 
 BLOCK_TABLE_CACHE_BYTES = 96 << 20
 SAMPLE_INDEX_CACHE_BYTES = 1 << 30
@@ -73,7 +76,7 @@ class Dataset:
                 ' cut short, run it again; after --task, run "wdsgen merge"; for other tars, run "wdsgen index".'
             ) from None
         self.content = self.manifest.content
-        self._codec = CODECS[self.content.compression]
+        self.codec = CODECS[self.content.compression]
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -135,21 +138,40 @@ class Dataset:
         starts = table.byte_starts[first : first + count + 1].tolist()
 
         def check(at: int, stored: Buffer) -> None:
-            if block_checksum(stored) != table.checksums.item(first + at):
-                raise self.damaged(shard.path, f"block {first + at} fails its checksum")
+            self._check_block(shard, table, first + at, stored)
 
         return self.store.read_parts(Extent(shard.path, shard.size_bytes, shard.checksum, starts), check)
+
+    def read_scattered(self, shard: Shard, table: BlockTable, blocks: list[int]) -> Sequence[Buffer]:
+        """The same for any blocks of a shard."""
+        if not isinstance(self.store, LocalStore):
+            return [self.read_blocks(shard, table, block)[0] for block in blocks]
+        start_of = table.byte_starts.item
+        parts = self.store.read_ranges(
+            shard.path, shard.size_bytes, [(start_of(at), start_of(at + 1)) for at in blocks]
+        )
+        for block, stored in zip(blocks, parts, strict=True):
+            self._check_block(shard, table, block, stored)
+        return parts
+
+    def _check_block(self, shard: Shard, table: BlockTable, block: int, stored: Buffer) -> None:
+        if block_checksum(stored) != table.checksums.item(block):
+            raise self.damaged(shard.path, f"block {block} fails its checksum")
 
     def decompress(self, stored: Buffer, table: BlockTable, block: int) -> bytes:
         """A block's tar bytes. Call it under `parsing`."""
         decoded_bytes = table.decoded_bytes.item(block)
-        data = self._codec.decompress(stored, decoded_bytes)
+        data = self.codec.decompress(stored, decoded_bytes)
         if len(data) != decoded_bytes:
             raise ValueError("it has another size than the index says")
         return data
 
-    def decompress_into(self, stored: Buffer, room: memoryview) -> None:
-        self._codec.decompress_into(stored, room)
+    def samples(self, shard: Shard, table: BlockTable, block: int, stored: Buffer, wanted: Wanted) -> list[Any]:
+        """The decoded samples of a block."""
+        with self.parsing(shard, f"block {block}"):
+            samples = DECODERS[self.content.kind](self.decompress(stored, table, block), shard, self.content, wanted)
+            table.check_count(block, len(samples))
+        return samples
 
     def stored_blocks(self, shard: Shard) -> Iterator[Buffer]:
         """Each block of a shard in stored order, read some megabytes at a time."""

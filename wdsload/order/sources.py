@@ -18,7 +18,9 @@ from wdsload.order.permutation import derive, hashes, permutation, permute
 RUN_BLOCKS = 8
 """Blocks that stay side by side in the order, so that one request can fetch several."""
 
-MAX_LANES = 768
+MIN_LANES, MAX_LANES = 128, 768
+LANE_POSITIONS = 1280
+"""A lane's first and last block are also read by its neighbours, so short lanes would waste reads."""
 BUFFER_BYTES = 100 << 20
 
 _SOURCE_SHIFT = 48
@@ -68,9 +70,9 @@ class _Pass(NamedTuple):
     chosen: Array | None
 
 
-def default_lanes(num_blocks: int, held_bytes: float) -> int:
+def default_lanes(num_positions: int, num_blocks: int, held_bytes: float) -> int:
     """Lanes for data whose blocks each take `held_bytes` of memory while they are being read."""
-    lanes = min(MAX_LANES, max(num_blocks // 8, min(num_blocks, 128)))
+    lanes = min(MAX_LANES, num_blocks, max(MIN_LANES, num_positions // LANE_POSITIONS))
     return max(1, min(lanes, int(BUFFER_BYTES / max(1.0, held_bytes))))
 
 

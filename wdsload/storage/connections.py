@@ -27,7 +27,7 @@ class Connections:
         self._proxy, self._ca_file = proxy, ca_file
         self._pools: dict[tuple[Any, ...], tuple[Any, bool]] = {}
         self._sockets = _Sockets()
-        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._lock, self._pid = threading.RLock(), os.getpid()
 
     def get(self, url: urllib3.util.Url, headers: dict[str, str], stall_s: float) -> Any:
         """The response with its body unread. Redirects are not followed and nothing is retried."""
@@ -78,7 +78,7 @@ class _Sockets:
 
     def __init__(self) -> None:
         self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._lock, self._is_cut = threading.Lock(), False
+        self._lock, self._is_cut = threading.RLock(), False
 
     def watched(self, connection_class: Any) -> type:
         def connect(connection: Any) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
 import cachetools
@@ -32,7 +32,7 @@ class LocalStore(Store):
 
     def _connect(self) -> None:
         self._files: cachetools.FIFOCache[str, _Descriptor] = cachetools.FIFOCache(MAX_OPEN_FILES)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The garbage collector may call `close` while it is held.
 
     def close(self) -> None:
         with self._lock:
@@ -55,23 +55,28 @@ class LocalStore(Store):
 
     def read_parts(self, extent: Extent, check: Check) -> list[Buffer]:
         path, file_bytes, _, bounds = extent
-        try:
-            file = self._descriptor(path, file_bytes)
-            data = os.pread(file.number, bounds[-1] - bounds[0], bounds[0])
-        except OSError as error:
-            raise self._explain(path, error) from None
-        self.access.traffic.bytes_fetched += len(data)
+        (data,) = self.read_ranges(path, file_bytes, [(bounds[0], bounds[-1])])
         return split_parts(data, bounds, check)
 
+    def read_ranges(self, path: str, file_bytes: int, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Unchecked `(start, stop)` ranges of one file."""
+        try:
+            file = self._descriptor(path, file_bytes)
+            parts = [os.pread(file.number, stop - start, start) for start, stop in ranges]
+        except OSError as error:
+            raise self._explain(path, error) from None
+        self.access.traffic.bytes_fetched += sum(map(len, parts))
+        return parts
+
     def _descriptor(self, path: str, file_bytes: int) -> _Descriptor:
-        with self._lock:
-            file = self._files.get(path)
-        if file is None:
+        try:
+            return self._files[path]  # A FIFO cache is not changed by a look-up, so this needs no lock.
+        except KeyError:
             file = _Descriptor(os.open(self.file_name(path), os.O_RDONLY | os.O_NONBLOCK))
             self._check_size(path, os.fstat(file.number).st_size, file_bytes)
             with self._lock:
                 self._files[path] = file
-        return file
+            return file
 
     def _explain(self, path: str, error: OSError) -> StorageError:
         if isinstance(error, FileNotFoundError | NotADirectoryError):

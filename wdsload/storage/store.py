@@ -120,6 +120,9 @@ class Store(ABC):
 
 
 def split_parts(data: bytes, bounds: list[int], check: Check) -> list[Buffer]:
+    if len(bounds) == 2:
+        check(0, data)
+        return [data]
     view, base = memoryview(data), bounds[0]
     parts: list[Buffer] = [view[start - base : stop - base] for start, stop in itertools.pairwise(bounds)]
     for at, part in enumerate(parts):
