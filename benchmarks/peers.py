@@ -103,16 +103,14 @@ def mosaic_files(path, *data):
             writer.write({name: ids.tobytes() for name, ids in zip(columns, sample, strict=True)})
 
 
-def read_mosaic(data, batch_size, collate, num_workers=0, url=None):
+def read_mosaic(data, batch_size, collate):
     streaming.base.util.clean_stale_shared_memory()
-    with tempfile.TemporaryDirectory(dir=corpus.WORK) as cache:
-        where = {"remote": url, "local": cache} if url else {"local": str(mosaic_files(*data))}
-        dataset, dtype = streaming.StreamingDataset(**where, shuffle=True, batch_size=batch_size), dtype_of(data)
+    dataset = streaming.StreamingDataset(local=str(mosaic_files(*data)), shuffle=True, batch_size=batch_size)
 
-        def decode(some):
-            return collate([[np.frombuffer(value, dtype) for value in one.values()] for one in some])
+    def decode(some):
+        return collate([[np.frombuffer(value, dtype_of(data)) for value in one.values()] for one in some])
 
-        yield from through_torch(dataset, batch_size, decode, num_workers)
+    return through_torch(dataset, batch_size, decode, 0)
 
 
 @built

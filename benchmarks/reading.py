@@ -186,8 +186,8 @@ def remote_rows(stack: contextlib.ExitStack, wanted):
     path = partial(corpus.windows, *MAIN[1:], "zstd")
     if wanted("HTTP, cold") and shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin"):
         url = stack.enter_context(servers.nginx(corpus.WORK))
-        found = row("HTTP, cold", MAIN, 32, ["webdataset", "Mosaic"], ours(lambda: f"{url}/{path().name}", 32), path)
-        for name in ("webdataset", "Mosaic"):
+        found = row("HTTP, cold", MAIN, 32, ["webdataset"], ours(lambda: f"{url}/{path().name}", 32), path)
+        for name in found.contenders.keys() - {OURS}:
             folder = "-".join(map(str, (peers.READERS[name][0].__name__, *MAIN)))
             found.contenders[name] = theirs(name, MAIN, 32, url=f"{url}/{folder}")
         found.most_seconds = 6

@@ -72,9 +72,9 @@ def _gather(
             held[block] = blocks[places[block]] = prefetcher.take()
         rows = slice(edges[step], edges[end])
         samples = shelf.pick(blocks[chunk.block_of_row[rows]], chunk.samples[rows])
-        drops = chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])]
-        shelf.release(list(map(held.pop, drops)))
-        for block in places.keys() & drops:
-            blocks[places[block]] = 0
+        if dropped < chunk.dropped_by[end - 1]:
+            drops = chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])]
+            shelf.release(list(map(held.pop, drops)))
+            blocks[[places[block] for block in drops if block in places]] = 0
         yield Bundle(Rows(samples, chunk.facts[:, rows]), chunk.cursors[step:end])
         step = end

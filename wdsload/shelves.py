@@ -50,21 +50,19 @@ class Shelf(Protocol):
         """One sample from each of these blocks, in the form that the collator takes."""
 
     def release(self, blocks: list[Any]) -> None:
-        """Called after each `pick`, with the blocks that are no longer needed."""
+        """Called at most once after each `pick`, with the blocks that are no longer needed."""
 
 
 def open_shelf(catalog: Catalog, num_blocks: int) -> Shelf:
     """`num_blocks` is about how many will be held at once."""
     content, options = catalog.content, catalog.options
     wanted = Wanted(content.dtype, starts=options.separates_documents, teacher=content.teacher is not None)
-    # Ids that came with no vocabulary size may be narrower in some blocks than in others.
-    one_type = content.dtype == "uint16" or all(
-        dataset.content.tokenizer and dataset.content.dtype == content.dtype for dataset in catalog.datasets
-    )
-    if content.kind in ("windows", "documents") and one_type and not any(d.content.teacher for d in catalog.datasets):
-        item_bytes, longest = np.dtype(content.dtype).itemsize, int(catalog.counts("max_length").max())
+    item_bytes = np.dtype(content.dtype).itemsize
+    is_uniform = all(shard.narrowest_id_bytes == item_bytes for shard in catalog.shards)
+    if is_uniform and not any(dataset.content.teacher for dataset in catalog.datasets):
+        longest = int(catalog.counts("max_length").max())
         slot_bytes = max(BLOCK_BYTES, tokens.most_sample_bytes(longest, item_bytes))
-        if slot_bytes <= (MAX_SLOT_BYTES if content.kind == "windows" else BLOCK_BYTES):
+        if slot_bytes <= (MAX_SLOT_BYTES if content.kind == "windows" else BLOCK_BYTES) and content.kind != "qa":
             widest = max(longest, *(d.content.seq_len or 0 for d in catalog.datasets), options.max_length or 0)
             margin_bytes = (widest + (options.pad_to_multiple_of or 0) + 8) * item_bytes
             return ArenaShelf(item_bytes, num_blocks, slot_bytes, margin_bytes)
@@ -130,7 +128,7 @@ class ArenaShelf:
                 if block < first_uneven:
                     layout = _full_windows(shard.members, shard.max_length, self._item_bytes, size)
                 else:
-                    layout = tokens.locate(self._memory, start, start + size, shard, self._item_bytes)
+                    layout = tokens.locate(self._bytes[start : start + size], shard, self._item_bytes)
                 table.check_count(block, len(layout))
                 self._layouts[room, : len(layout)] = layout
         except PARSE_ERRORS as error:

@@ -16,7 +16,7 @@ from wdsload.planner import Planner
 from wdsload.ranks import Rank, current_rank
 from wdsload.resharding import refuse_second_split
 from wdsload.stats import Stats
-from wdsload.workers import current_worker, is_spawning
+from wdsload.workers import current_worker, in_one_storage, is_spawning
 
 Stages = Callable[[Iterator[Batch]], Iterator[Any]]
 
@@ -109,6 +109,7 @@ class BatchSource:
         stride = worker.count if worker else 1
 
         note = self.stats.note
+        has_tensors = self.options.tensors == "torch" and self.planner.catalog.content.kind != "foreign"
 
         def count(delivery: Delivery) -> bool:
             """Move the bookmark past a step. Returns whether it had a batch."""
@@ -127,7 +128,7 @@ class BatchSource:
             for delivery in deliveries:
                 record(delivery)
                 if delivery[0] is not None:
-                    yield delivery[0]
+                    yield in_one_storage(delivery[0]) if worker and has_tensors else delivery[0]
 
         with contextlib.ExitStack() as stack:
             catalog = stack.enter_context(contextlib.closing(self.planner.catalog.reconnect()))

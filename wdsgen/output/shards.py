@@ -227,6 +227,7 @@ class _ShardFile:
         self._scratch = writers.destination.scratch_file()
         self._log, self._facts, self._crc = BlockLog(), list[dict[str, Array]](), 0
         self._unwritten: list[bytes] = []
+        self._id_bytes: set[int] = set()
         self._last: tuple[bytes, int, int, bytes] | None = None
         """The last block waits, because its checksum also covers whatever closes the archive."""
         self.size_bytes = self.num_samples = self._decoded_bytes = self._written_bytes = 0
@@ -239,6 +240,8 @@ class _ShardFile:
         self._facts.append({name: values.copy() for name, values in block.facts.items()})
         self.size_bytes, self.num_samples = self.size_bytes + len(data), self.num_samples + count
         self._decoded_bytes += len(block.data)
+        if TOKENS in block.members:
+            self._id_bytes.add(block.data[tar.RECORD_BYTES + npy.ITEM_SIZE_AT] - ord("0"))
         self._crc = zlib.crc32(block.data, self._crc) if codec.needs_crc else 0
         if self._log.size_bytes - self._written_bytes > 2 * BLOCK_BYTES:
             self._write()
@@ -267,6 +270,7 @@ class _ShardFile:
             split=split,
             language=language,
             members=self._members,
+            narrowest_id_bytes=min(self._id_bytes, default=0),
             first_key=self._first_key,
             **fields,
             **spans,

@@ -10,6 +10,9 @@ import numpy as np
 from wdsload.arrays import Array
 from wdsload.options import Options
 
+_LONG_ROW = 512
+"""From this width on, a slice for each row is quicker than a mask."""
+
 
 @dataclass(frozen=True)
 class Padding:
@@ -40,9 +43,18 @@ class Padding:
 
     def mask(self, lengths: Array, width: int) -> Array:
         """[rows, width] bool: true on real tokens."""
-        columns = _columns(width)
-        mask: Array = (columns[::-1].copy() if self.left else columns) < lengths.astype(np.int32)[:, None]
+        mask: Array = _steps(width, self.left)[lengths if self.left else width - lengths]
         return mask
+
+    def fill(self, matrix: Array, lengths: Array, value: int) -> None:
+        """Write `value` on the padding of each row."""
+        width = matrix.shape[1]
+        if width < _LONG_ROW:
+            np.copyto(matrix, value, where=~self.mask(lengths, width))
+            return
+        for row, length in enumerate(lengths.tolist()):
+            if length < width:
+                matrix[row, slice(width - length) if self.left else slice(length, None)] = value
 
     def stack(self, rows: Sequence[bytes], dtype: Any, shape: tuple[int, int], fill: int = 0) -> Array:
         """The rows' bytes as a read-only matrix, with `fill` in the gaps and in any further rows."""
@@ -67,11 +79,12 @@ def cut_ids(ids: bytes, length: int, item_bytes: int, closing_ids: Collection[in
     return ids[: length * item_bytes]
 
 
-@functools.lru_cache(maxsize=16)
-def _columns(width: int) -> Array:
-    return np.arange(width, dtype=np.int32)
+@functools.lru_cache(maxsize=512)
+def _steps(width: int, rising: bool) -> Array:
+    """Every mask of this width, as overlapping views of one step from true to false, or the reverse."""
+    return np.ndarray((width + 1, width), bool, bytes([not rising]) * width + bytes([rising]) * width, 0, (1, 1))
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=512)
 def _blank(dtype: Any, fill: int, width: int) -> bytes:
     return np.full(width, fill, dtype).tobytes()

@@ -1,5 +1,6 @@
 """Batches of question-answer pairs."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,7 +26,7 @@ class PairCollator:
     def __call__(self, rows: Rows) -> tuple[Batch, Tally]:
         pages, facts = rows
         if self._batched:
-            pairs = [page[part] for page, part in zip(pages, facts[PART].tolist(), strict=True)]
+            pairs = list(map(operator.getitem, pages, facts[PART].tolist()))
         else:
             pairs, facts = pages[0], facts.repeat(len(pages[0]), axis=1)
         questions, answers, own_ids = zip(*pairs, strict=True) if pairs else ((), (), ())

@@ -45,7 +45,7 @@ class TokenCollator:
         width = self._width(num_tokens, facts[SOURCE_ID])
 
         is_full = count == num_rows and num_tokens.min() >= width + self._shift
-        lengths = width if is_full else with_fillers((num_tokens - self._shift).clip(0, width), num_rows, 0)
+        lengths = width if is_full else with_fillers(np.minimum(num_tokens - self._shift, width), num_rows, 0)
         mask = None if isinstance(lengths, int) else self._padding.mask(lengths, width)
         start = first
         if self._padding.left and not isinstance(lengths, int):
@@ -54,21 +54,19 @@ class TokenCollator:
         rows_cut, tokens_cut = self._close_cut_rows(tokens, spans, num_tokens)
 
         inputs, labels = tokens[:, :-1], tokens[:, 1:] if self._shift else tokens[:, :-1]
-        ignored, untrained = None if mask is None else ~mask, 0
-        if ignored is not None:
-            inputs = inputs.astype(self._signed, order="C")
-            np.copyto(inputs, self._padding.pad_id, where=ignored)
-            if self._padding.left and not self._shift:
-                ignored[:, 1:] |= ignored[:, :-1].copy()  # The model would learn a row's first token from padding.
-        if self._has_targets and spans.has(TARGETS_AT).any():
-            flags = _with_filler_rows(spans.flags(TARGETS_AT, start, width + 1, default=True), num_rows)
-            others = ~(flags[:, 1:] if self._shift else flags[:, :-1])
-            ignored = others if ignored is None else ignored | others
-            untrained = int(ignored[:count, not self._shift :].all(axis=1).sum())
-        if ignored is not None or self._separates:
+        has_targets, untrained = self._has_targets and spans.has(TARGETS_AT).any(), 0
+        if mask is not None or has_targets or self._separates:
             labels = labels.astype(self._signed, order="C")
-        if ignored is not None:
-            np.copyto(labels, IGNORE_INDEX, where=ignored)
+        if not isinstance(lengths, int):
+            inputs = inputs.astype(self._signed, order="C")
+            self._padding.fill(inputs, lengths, self._padding.pad_id)
+            # After padding on the left, the model would learn a row's first token from it.
+            is_first_lost = self._padding.left and not self._shift and (lengths > 0) & (lengths < width)
+            self._padding.fill(labels, lengths - is_first_lost, IGNORE_INDEX)
+        if has_targets:
+            flags = _with_filler_rows(spans.flags(TARGETS_AT, start, width + 1, default=True), num_rows)
+            np.copyto(labels, IGNORE_INDEX, where=~(flags[:, 1:] if self._shift else flags[:, :-1]))
+            untrained = int((labels[:count, not self._shift :] == IGNORE_INDEX).all(axis=1).sum())
 
         batch: Batch = {"input_ids": inputs}
         if self._has_mask:
@@ -116,7 +114,7 @@ class TokenCollator:
         """The keys that keep attention inside a document. No target in `labels` is left to cross into another."""
         width = labels.shape[1]
         if self._shift:
-            np.copyto(labels, IGNORE_INDEX, where=starts[:, 1:])
+            labels.reshape(-1)[np.flatnonzero(starts[:, 1:])] = IGNORE_INDEX
         opens = starts[:, :-1].copy() if mask is None else starts[:, :-1] & mask
         if not isinstance(lengths, int):  # Padding is a sequence of its own.
             opens[np.arange(len(opens)), (width - lengths if self._padding.left else lengths) % width] = True

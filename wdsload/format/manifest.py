@@ -57,6 +57,7 @@ class Shard(Record, frozen=True, kw_only=True):
     split: str
     language: str | None = None
     members: tuple[str, ...] = ()
+    narrowest_id_bytes: Count = 0
     first_key: str | None = None
     first_record: Count = 0
     num_samples: Positive

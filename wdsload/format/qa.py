@@ -76,27 +76,25 @@ def encode(pages: Sequence[Page], language: str | None, runs: Runs | None) -> Sa
     )
 
 
-def decode(block: bytes, shard: Shard, content: Content, wanted: Wanted) -> list[list[Pair]]:
+def decode(block: bytes, shard: Shard, content: Content, wanted: Wanted) -> list[tuple[Pair, ...]]:
     if wanted.dtype is None:
         pages = map(_decode_page, tar.unpack(block, 1, {0: 0})[0])
-        return [_pairs(page.questions, page.answers, page) for page in pages]
+        return [tuple(zip(page.questions, page.answers, itertools.repeat(usable_id(page.id)))) for page in pages]
     item_bytes = np.dtype(wanted.dtype).itemsize
     payloads, records = tar.unpack(block, 2, {0: npy.HEADER_BYTES, 1: 0})
-    return list(map(split_page, convert_ids(payloads, block, item_bytes), records, itertools.repeat(item_bytes)))
-
-
-def split_page(ids: bytes, record: bytes, item_bytes: int) -> list[Pair]:
-    page = _decode_page(record)
-    texts, start = [], 0
-    for length in page.lengths:
-        texts.append(ids[start : (start := start + length * item_bytes)])
-    if start != len(ids):
-        raise ValueError("a page's lengths do not add up to its tokens")
-    return _pairs(texts[0::2], texts[1::2], page)
-
-
-def _pairs(questions: Sequence[Any], answers: Sequence[Any], page: _StoredPage) -> list[Pair]:
-    return list(zip(questions, answers, [usable_id(page.id)] * len(questions), strict=True))
+    ids, stored = b"".join(convert_ids(payloads, block, item_bytes)), list(map(_decode_page, records))
+    # All pairs of the block are cut at once. Tuples of bytes and numbers cost the garbage collector nothing.
+    lengths = itertools.chain.from_iterable([page.lengths for page in stored])
+    edges = (offsets(np.fromiter(lengths, np.int64)) * item_bytes).tolist()
+    if edges[-1] != len(ids):
+        raise ValueError("the lengths of its pages do not add up to their tokens")
+    texts, counts = (
+        [ids[start:stop] for start, stop in itertools.pairwise(edges)],
+        [len(p.lengths) // 2 for p in stored],
+    )
+    page_ids = itertools.chain.from_iterable(map(itertools.repeat, [usable_id(page.id) for page in stored], counts))
+    pairs = zip(texts[0::2], texts[1::2], page_ids, strict=True)
+    return [tuple(itertools.islice(pairs, count)) for count in counts]
 
 
 def _storable(page_id: int | str | None) -> int | str | None:

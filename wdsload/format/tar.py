@@ -17,6 +17,8 @@ KEY_DIGITS = 12
 
 _SIZE = slice(124, 135)
 _CHECKSUM = slice(148, 154)
+_MAGIC = int.from_bytes(b"\0ustar\x000", "little")
+_OCTAL_PLACES = 8 ** np.arange(10, -1, -1)
 _PADDING = [bytes(-size % RECORD_BYTES) for size in range(RECORD_BYTES)]
 
 Payloads = Array | Sequence[bytes]
@@ -25,7 +27,7 @@ Payloads = Array | Sequence[bytes]
 
 def key_after(first_key: str, distance: int) -> str:
     """The key of the sample `distance` places after the one with `first_key`."""
-    return f"{first_key[:-KEY_DIGITS]}{int(first_key[-KEY_DIGITS:]) + distance:0{KEY_DIGITS}d}"
+    return first_key[:-KEY_DIGITS] + str(int(first_key[-KEY_DIGITS:]) + distance).zfill(KEY_DIGITS)
 
 
 def pack(first_key: str, members: Mapping[str, Payloads]) -> tuple[memoryview, Array]:
@@ -69,7 +71,10 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int]) -> list[Seq
         step = 2 * len(skips)
         if all(fields[at::step].count(fields[at]) == num_samples for at in range(0, step, 2)):
             return [fields[at::step] for at in range(1, step, 2)]
-    starts, stops = payload_spans(block, 0, len(block))
+    bounds = (
+        None if len(block) % RECORD_BYTES else payload_bounds(np.frombuffer(block, np.uint8).reshape(-1, RECORD_BYTES))
+    )
+    starts, stops = payload_spans(block) if bounds is None else bounds.tolist()
     if len(starts) % num_members:
         raise ValueError("it ends inside a sample")
     return [
@@ -81,9 +86,20 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int]) -> list[Seq
     ]
 
 
-def payload_spans(block: Any, position: int, end: int) -> tuple[list[int], list[int]]:
-    """Where the payload of each member in `block[position:end]` starts, and where it stops."""
-    starts, stops = [], []
+def payload_bounds(records: Array) -> Array | None:
+    """`payload_spans` of a [records, 512] block with no loop, or None if a payload looks like a header."""
+    headers = np.flatnonzero(records[:, 256:264].view("<u8")[:, 0] == _MAGIC)
+    sizes = (records[headers, _SIZE] - ord("0")) @ _OCTAL_PLACES
+    ends = headers + (sizes + (2 * RECORD_BYTES - 1)) // RECORD_BYTES
+    if not len(ends) or headers[0] or ends[-1] != len(records) or (ends[:-1] != headers[1:]).any():
+        return None
+    starts = (headers + 1) * RECORD_BYTES
+    return np.array([starts, starts + sizes])
+
+
+def payload_spans(block: bytes) -> tuple[list[int], list[int]]:
+    """Where the payload of each member starts, and where it stops."""
+    starts, stops, position, end = [], [], 0, len(block)
     while position < end:
         size = abs(int(block[position + 124 : position + 135], 8))
         position += RECORD_BYTES

@@ -49,7 +49,7 @@ def sections(block: Buffer, members: Sequence[str]) -> list[int]:
     """Where a block's numbers change their statistics: at the ids, at the low steps and at the high steps."""
     if STEPS not in members:
         return [tar.RECORD_BYTES] if DENSE in members else []
-    starts, stops = tar.payload_spans(bytes(block), 0, len(block))
+    starts, stops = tar.payload_spans(bytes(block))
     cuts = []
     for at in range(members.index(STEPS), len(starts), len(members)):
         cuts += [starts[at - 1], starts[at], (starts[at] + npy.HEADER_BYTES + stops[at]) // 2]

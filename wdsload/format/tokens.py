@@ -96,11 +96,14 @@ def most_sample_bytes(length: int, item_bytes: int) -> int:
     return sum(map(tar.member_bytes, _payload_sizes((TOKENS, STARTS, TARGETS), length, item_bytes)))
 
 
-def locate(buffer: Any, start: int, stop: int, shard: Shard, item_bytes: int) -> Array:
-    """[samples, LAYOUT_FIELDS] for the block at `buffer[start:stop]`, with offsets counted from its start."""
-    firsts, lasts = np.array(tar.payload_spans(buffer, start, stop)).reshape(2, -1, len(shard.members))
-    layout = _layout(shard.members, firsts - start, (lasts[:, 0] - firsts[:, 0] - npy.HEADER_BYTES) // item_bytes)
-    if layout[:, LENGTH].min() < 1 or layout[:, LENGTH].max() > shard.max_length:
+def locate(block: Array, shard: Shard, item_bytes: int) -> Array:
+    """[samples, LAYOUT_FIELDS] for a block of tar bytes."""
+    bounds = tar.payload_bounds(block.reshape(-1, tar.RECORD_BYTES))
+    if bounds is None:
+        bounds = np.array(tar.payload_spans(block.tobytes()))
+    firsts, lasts = bounds.reshape(2, -1, len(shard.members))
+    layout = _layout(shard.members, firsts, (lasts[:, 0] - firsts[:, 0] - npy.HEADER_BYTES) // item_bytes)
+    if not 0 < min(lengths := layout[:, LENGTH].tolist()) <= max(lengths) <= shard.max_length:
         raise ValueError("a sample is empty, or longer than the manifest says")
     return layout
 
@@ -118,7 +121,8 @@ def _payload_sizes(members: Sequence[str], length: int, item_bytes: int) -> list
 
 
 def _layout(members: Sequence[str], payload_starts: Array, lengths: Array | int) -> Array:
-    layout = np.full((len(payload_starts), LAYOUT_FIELDS), ABSENT, np.int32)
+    layout = np.zeros((len(payload_starts), LAYOUT_FIELDS), np.int32)  # ABSENT
     layout[:, LENGTH] = lengths
-    layout[:, [_FIELDS[name] for name in members]] = payload_starts + npy.HEADER_BYTES
+    for name, starts in zip(members, (payload_starts + npy.HEADER_BYTES).T, strict=True):
+        layout[:, _FIELDS[name]] = starts
     return layout

@@ -6,7 +6,9 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from wdsload.arrays import Array
 from wdsload.errors import OptionError
@@ -15,7 +17,7 @@ from wdsload.order.mixture import Mixture
 from wdsload.order.track import Mark, Track
 
 
-class Cursor(NamedTuple):
+class Cursor(Struct, frozen=True, gc=False):
     """A place between two steps. `starts` and `marks` hold, for each track, the epoch's start and the place."""
 
     epoch: int
@@ -70,7 +72,7 @@ class Plan:
                 yield rows, cursor
             if self.epochs is not None and cursor.loop_epochs + 1 >= self.epochs:
                 return
-            cursor = self.next_epoch(cursor)._replace(loop_epochs=cursor.loop_epochs + 1)
+            cursor = replace(self.next_epoch(cursor), loop_epochs=cursor.loop_epochs + 1)
 
     def loop_length(self, cursor: Cursor) -> int:
         """The steps of the whole loop that is at `cursor`, those behind it included."""
@@ -149,7 +151,7 @@ class Plan:
 
     def _steps_later(self, cursor: Cursor, steps: int) -> Cursor:
         rows, mark = steps * (self.tracks[0].rules.global_batch or 0), cursor.marks[0]
-        return cursor._replace(step=cursor.step + steps, marks=(Mark(mark.position + rows, 0, mark.rows + rows),))
+        return replace(cursor, step=cursor.step + steps, marks=(Mark(mark.position + rows, 0, mark.rows + rows),))
 
     def _passes_later(self, starts: tuple[Mark, ...], count: int) -> tuple[Mark, ...]:
         return tuple(
@@ -183,7 +185,7 @@ class Plan:
 
     def _epoch(self, cursor: Cursor) -> Iterator[Step]:
         """What is left of the cursor's epoch."""
-        epoch, step, starts, marks, loop_epochs = cursor
+        epoch, step, starts, marks, loop_epochs = astuple(cursor)
         ends = [start.position for start in self._passes_later(starts, 1)] if self._in_passes else None
         limit = self.steps_per_epoch or math.inf
         # Without either, the epoch ends when its steps have given as many rows as the data holds.

@@ -4,11 +4,12 @@ It works a stretch of draws at a time. Every rank works out the same stretch, so
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from wdsload.arrays import Array, ramps
 from wdsload.order.cuts import LastBatch, Shape, even_steps, fill, rank_slice, share_tail, split_bins
@@ -30,7 +31,8 @@ class Progress(NamedTuple):
     steps: int
 
 
-class Mark(NamedTuple):
+# Structs, since there is one for each step: they are quicker to make, and the garbage collector ignores them.
+class Mark(Struct, frozen=True, gc=False, array_like=True):
     """A place in a track: `offset` rows into the sample at `position`, with `rows` rows behind it."""
 
     position: int = 0
@@ -169,7 +171,7 @@ class Track:
             taken = (*earlier, Progress(*current, number))
             yield mine, Mark(*end, rows) if number == len(steps) else Mark(mark.position, mark.offset, rows, end, taken)
 
-    def _sort(self, stretch: _Stretch, left: Array, shape: Shape, key: int) -> tuple[Array, list[list[int]]]:
+    def _sort(self, stretch: _Stretch, left: Array, shape: Shape, key: int) -> tuple[Array, list[Sequence[int]]]:
         if not len(left):
             return left, []
         assert stretch.widths is not None
@@ -184,13 +186,13 @@ class Track:
     def _page_edges(self, rows: Array) -> Array:
         return np.append(np.flatnonzero(rows[:, PART] == 0), len(rows))
 
-    def _cut(self, stretch: _Stretch, shape: Shape, last_batch: LastBatch, *, is_sorted: bool) -> list[list[int]]:
+    def _cut(self, stretch: _Stretch, shape: Shape, last_batch: LastBatch, *, is_sorted: bool) -> list[Sequence[int]]:
         """For each step, its first and last row; with whole pages, the edges of every rank's batch."""
         num_rows, ranks, widths = len(stretch.rows), shape.world_size, stretch.widths
         if self.rules.whole_pages:
             pages = self._page_edges(stretch.rows)
             edges = fill(np.diff(pages), None if widths is None else np.maximum.reduceat(widths, pages[:-1]), shape, 1)
-            steps = [edges[at : at + ranks + 1] for at in range(0, len(edges) - 1, ranks)]
+            steps: list[Sequence[int]] = [edges[at : at + ranks + 1] for at in range(0, len(edges) - 1, ranks)]
             if last_batch == "drop" and steps[-1][-1] - steps[-1][0] < ranks * (shape.batch_size or 0):
                 return steps[:-1]
             return [*steps[:-1], split_bins(steps[-1], pages, ranks)]
@@ -200,7 +202,7 @@ class Track:
             edges = fill(np.ones(num_rows, np.int64), widths, shape, ranks)
             # Only when the rows get shorter can the last step take some of the one before within its budget.
             edges = share_tail(edges) if is_sorted else edges
-        return list(map(list, itertools.pairwise(edges)))
+        return list(itertools.pairwise(edges))
 
     def _rank_keys(self, rows: Array) -> Array | None:
         rules = self.rules
@@ -208,7 +210,7 @@ class Track:
             return None
         return rules.rank_keys(rows[:, SOURCE], rows[:, DRAW])
 
-    def _deal(self, rows: Array, keys: Array | None, edges: list[int]) -> Array:
+    def _deal(self, rows: Array, keys: Array | None, edges: Sequence[int]) -> Array:
         rank, world_size = self.rules.rank, self.rules.shape.world_size
         if len(edges) == world_size + 1:
             return rows[edges[rank] : edges[rank + 1]]
