@@ -10,6 +10,7 @@ from corpora import counting_windows, load, numbered_documents, numbered_pages, 
 
 import wdsgen
 import wdsload
+import wdsload.batches  # Before any patch, since it copies a constant of the planner.
 
 SIZES = {"de": 23, "en": 61, "sw": 3}
 WEIGHTS = {"de": 1, "en": 2, "sw": 1}

@@ -150,7 +150,8 @@ def test_open_files_stay_bounded_for_any_number_of_shards(tmp_path, small_blocks
 
 def test_ctrl_c_ends_the_process_and_its_workers(data):
     script = (
-        "import sys, wdsload\n"
+        "import signal, sys, wdsload\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A background job inherits "ignore".
         "for _ in wdsload.load(sys.argv[1], 4, epochs=None, tensors='numpy').map(dict, num_workers=2):\n"
         "    print(flush=True)\n"
     )
@@ -160,3 +161,15 @@ def test_ctrl_c_ends_the_process_and_its_workers(data):
         os.killpg(process.pid, signal.SIGINT)
         _, errors = process.communicate(timeout=30)
     assert errors.count(b"KeyboardInterrupt") == 1
+
+
+def test_an_iterator_that_is_kept_to_the_end_leaves_quietly(data):
+    script = "import sys, wdsload; kept = iter(wdsload.load(sys.argv[1], 4, tensors='numpy')); next(kept)"
+    result = subprocess.run([sys.executable, "-c", script, data], capture_output=True, check=False)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_tensors_come_through_workers_whole(data):
+    torch = pytest.importorskip("torch")
+    workers, reference = through(wdsload.load(data, 3), num_workers=2), wdsload.load(data, 3)
+    torch.testing.assert_close(list(workers), list(reference), rtol=0, atol=0)

@@ -1,8 +1,10 @@
 """The first stage of a loader: it runs loops, and keeps the bookmark at what the caller has been handed."""
 
+import atexit
 import contextlib
 import itertools
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from typing import Any
@@ -19,6 +21,16 @@ from wdsload.stats import Stats
 from wdsload.workers import current_worker, in_one_storage, is_spawning
 
 Stages = Callable[[Iterator[Batch]], Iterator[Any]]
+
+_LOOPS: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_loops() -> None:
+    """An iterator that is kept to the end of a program must be closed while its modules still exist."""
+    for loop in list(_LOOPS):
+        with contextlib.suppress(ValueError):  # Another thread is in it.
+            loop.close()
 
 
 class BatchSource:
@@ -103,6 +115,10 @@ class BatchSource:
 
     def run(self, stages: Stages, *, one_to_one: bool) -> Generator[Any, None, None]:
         """One loop through `stages`. If they give one item for each batch, a batch counts when its item comes out."""
+        _LOOPS.add(loop := self._loop(stages, one_to_one))
+        return loop
+
+    def _loop(self, stages: Stages, one_to_one: bool) -> Generator[Any, None, None]:
         self.bookmark.refresh()
         bookmark, worker, rank, restores, token = self.bookmark, current_worker(), self.rank, self._restores, object()
         blend, pending = bookmark.place.blend, deque[Delivery]()
