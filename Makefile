@@ -31,7 +31,7 @@ bench: .venv-bench/ready
 # Three of the peers would pull in torchvision, and with it a CUDA build of torch.
 .venv-bench/ready: setup.cfg $(PINS) benchmarks/requirements.txt benchmarks/requirements-no-deps.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) -r benchmarks/requirements.txt -e ".[teacher,s3]"
+	$(@D)/bin/python $(INSTALL) -r benchmarks/requirements.txt -e ".[teacher]"
 	$(@D)/bin/python $(INSTALL) --no-deps -r benchmarks/requirements-no-deps.txt
 	touch $@
 

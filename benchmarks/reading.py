@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import boto3
 import corpus
 import numpy as np
 import peers
@@ -159,6 +160,16 @@ def _stream(path):
     return wdsload.stream(f"{path}/train-*.tar.zst").compose(wdsload.pad_collate(32))
 
 
+def _stock_collator():
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        corpus.GPT2, pad_token="<|endoftext|>", local_files_only=True
+    )
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    return lambda samples: dict(collator([{"input_ids": ids.tolist()} for (ids,) in samples]))
+
+
 def feature_rows():
     plain, many = partial(corpus.packed, "concat"), partial(corpus.languages, 100)
     for name, path, options in (
@@ -174,6 +185,9 @@ def feature_rows():
         OURS: ours(corpus.documents, 32, "documents", group_by_length=True),
         "datasets": lambda: amounts(peers.read_datasets_grouped(("documents",), 32, padded_documents), "documents"),
     }
+    grouped["datasets, its collator"] = lambda: amounts(
+        peers.read_datasets_grouped(("documents",), 32, _stock_collator()), "documents"
+    )
     yield Row("documents, length groups", "k rows/s", grouped, [partial(peers.datasets_files, "documents")])
     yield row(
         "QA, 64 pairs", ("qa",), 64, ["LitData", "datasets", "webdataset"], ours(corpus.faq, 64, "qa"), corpus.faq
@@ -197,10 +211,10 @@ def remote_rows(stack: contextlib.ExitStack, wanted):
         os.environ.update(environment, AWS_ALLOW_HTTP="true")
 
         def upload():
-            import s3fs
-
+            client = boto3.client("s3")
             for name, folder in ((OURS, path()), ("LitData", peers.litdata_files(*MAIN))):
-                s3fs.S3FileSystem().put(f"{folder}/", f"bucket/{name}", recursive=True)
+                for file in folder.iterdir():
+                    client.upload_file(file, "bucket", f"{name}/{file.name}")
 
         contenders = {
             OURS: ours(lambda: f"s3://bucket/{OURS}", 32),

@@ -36,3 +36,11 @@ def groups(labels: Array) -> Iterator[tuple[int, Array | slice]]:
     edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
     for label, start, stop in zip(ordered[edges[:-1]].tolist(), edges, edges[1:], strict=False):
         yield label, order[start:stop]
+
+
+def among(values: Array, ordered: Array) -> Array:
+    """`np.isin`, for a sorted second array."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    found: Array = ordered.take(ordered.searchsorted(values), mode="clip") == values
+    return found

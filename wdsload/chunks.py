@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wdsload.arrays import Array, offsets
+from wdsload.arrays import Array, among, offsets
 from wdsload.catalog import Catalog
-from wdsload.collate.rows import FIELDS
+from wdsload.collate.rows import FIELDS, PART, SAMPLE, SAMPLE_ID, SHARD, SOURCE_ID
 from wdsload.order.permutation import hashes
 from wdsload.order.plan import Cursor, Step
 from wdsload.order.sources import Locator
-from wdsload.order.track import DRAW, PART, SOURCE
 
 BLOCK_BITS = 24
 """A block's id is its shard's number, shifted by this, plus its own."""
@@ -70,21 +69,19 @@ def _grouped(steps: Iterable[Step], chunk_rows: int) -> Iterator[list[Step]]:
 
 def _locate(steps: list[Step], locator: Locator, catalog: Catalog) -> Chunk:
     step_rows, cursors = zip(*steps, strict=True)
-    rows = np.concatenate(step_rows)
-    places = locator.locate(rows[:, SOURCE], rows[:, DRAW])
+    source, draw, pair = np.concatenate(step_rows).T.copy()
+    places = locator.locate(source, draw)
     sample, piece = catalog.samples_and_pieces(places.shard, places.position)
     first_sample, _ = catalog.samples_and_pieces(places.shard, places.block_start)
-    part = piece + rows[:, PART]
+    part = piece + pair
     if catalog.options.random_offset:
         part = (hashes(places.position, places.key) >> np.uint64(1)).view(np.int64)
-    facts = np.empty((FIELDS, len(rows)), np.int64)
-    facts[:] = (
+    facts = np.empty((FIELDS, len(draw)), np.int64)
+    facts[SOURCE_ID], facts[SAMPLE_ID] = (
         catalog.source_ids[places.shard],
         catalog.first_ids[places.shard] + places.position,
-        part,
-        places.shard,
-        sample,
     )
+    facts[PART], facts[SHARD], facts[SAMPLE] = part, places.shard, sample
     edges = offsets(list(map(len, step_rows))).tolist()
     blocks, block_of_row = np.unique((places.shard << BLOCK_BITS) + places.block, return_inverse=True)
     return Chunk(list(cursors), edges, blocks, block_of_row, sample - first_sample, facts)
@@ -98,19 +95,14 @@ def _schedule(chunk: Chunk, held: Array, needed_next: Array) -> Array:
     last[inverse], first[inverse[::-1]] = rows, rows[::-1]  # Where an index repeats, the last assignment stays.
     step_ends = chunk.edges[1:]
 
-    new = np.flatnonzero(~_among(blocks, held))
+    new = np.flatnonzero(~among(blocks, held))
     new = new[np.argsort(first[new])]
     chunk.loads, chunk.loaded_by = blocks[new].tolist(), first[new].searchsorted(step_ends).tolist()
 
-    idle = held[~_among(held, blocks)]
+    idle = held[~among(held, blocks)]
     blocks, last = np.append(idle, blocks), np.append(np.full(len(idle), -1), last)
-    kept = _among(blocks, needed_next)
+    kept = among(blocks, needed_next)
     gone = np.flatnonzero(~kept)
     gone = gone[np.argsort(last[gone])]
     chunk.drops, chunk.dropped_by = blocks[gone].tolist(), last[gone].searchsorted(step_ends).tolist()
     return np.sort(blocks[kept])
-
-
-def _among(values: Array, ordered: Array) -> Array:
-    found: Array = np.append(ordered, -1)[ordered.searchsorted(values)] == values
-    return found

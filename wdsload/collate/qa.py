@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wdsload.arrays import Array, groups
+from wdsload.arrays import Array, among, groups
 from wdsload.collate.padding import Padding, cut_ids
 from wdsload.collate.rows import PART, SAMPLE_ID, SOURCE_ID, Batch, Rows, Tally, row_keys, with_fillers
 from wdsload.format.manifest import Content
@@ -38,7 +38,7 @@ class PairCollator:
                 batch[name] = [*texts, *[""] * (num_rows - len(texts))]
                 continue
             item_bytes, limit = self._dtype.itemsize, self._padding.max_length
-            lengths = np.fromiter(map(len, texts), np.int64, len(texts)) // item_bytes
+            lengths = np.array([len(ids) // item_bytes for ids in texts], np.int64)
             longest = int(lengths.max(initial=0))
             if limit and longest > limit:
                 closing = self._content.closing_ids
@@ -63,5 +63,5 @@ class PairCollator:
         unusable: Array = own_ids == NO_PAGE_ID
         for source, at in groups(facts[SOURCE_ID]) if len(self._repeated_ids) > 1 else [(0, slice(None))]:
             if self._repeated_ids and len(repeated := self._repeated_ids[source]):
-                unusable[at] |= repeated.take(repeated.searchsorted(own_ids[at]), mode="clip") == own_ids[at]
+                unusable[at] |= among(own_ids[at], repeated)
         return np.where(unusable, facts[SAMPLE_ID] + (NO_PAGE_ID + 1), own_ids)

@@ -30,13 +30,13 @@ def teacher_keys(
         result = np.empty((*shape, depth), dtype)
         result[len(places) :] = 0
         for row, (sample, first, count, column) in zip(result, places, strict=False):
-            row[:column], row[column : column + count], row[column + count :] = (
-                0,
-                sample[name][first : first + count],
-                0,
-            )
+            values, stop = sample[name][first : first + count], column + count
+            if count < len(row):
+                row[:column] = row[stop:] = 0
             if scale:
-                np.multiply(row, scale, out=row)  # While the row is still in the processor's cache.
+                np.multiply(values, np.float32(scale), out=row[column:stop])
+            else:
+                row[column:stop] = values
         return result
 
     if info.form == "dense":

@@ -75,7 +75,10 @@ class _Contexts(threading.local):
             -1, source_size=BLOCK_BYTES, min_match=7, hash_log=16, write_checksum=1
         )
         self.fast = zstandard.ZstdCompressor(compression_params=fast)
-        self.dense = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        dense = zstandard.ZstdCompressionParameters.from_level(
+            1, source_size=BLOCK_BYTES, min_match=7, write_checksum=1
+        )
+        self.dense = zstandard.ZstdCompressor(compression_params=dense)
         self.decompressor = zstandard.ZstdDecompressor()
 
 

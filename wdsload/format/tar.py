@@ -19,6 +19,7 @@ _SIZE = slice(124, 135)
 _CHECKSUM = slice(148, 154)
 _MAGIC = int.from_bytes(b"\0ustar\x000", "little")
 _OCTAL_PLACES = 8 ** np.arange(10, -1, -1)
+_FEW_SAMPLES = 4
 _PADDING = [bytes(-size % RECORD_BYTES) for size in range(RECORD_BYTES)]
 
 Payloads = Array | Sequence[bytes]
@@ -71,9 +72,9 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int]) -> list[Seq
         step = 2 * len(skips)
         if all(fields[at::step].count(fields[at]) == num_samples for at in range(0, step, 2)):
             return [fields[at::step] for at in range(1, step, 2)]
-    bounds = (
-        None if len(block) % RECORD_BYTES else payload_bounds(np.frombuffer(block, np.uint8).reshape(-1, RECORD_BYTES))
-    )
+    bounds = None
+    if num_samples > _FEW_SAMPLES and not len(block) % RECORD_BYTES:
+        bounds = payload_bounds(np.frombuffer(block, np.uint8).reshape(-1, RECORD_BYTES))
     starts, stops = payload_spans(block) if bounds is None else bounds.tolist()
     if len(starts) % num_members:
         raise ValueError("it ends inside a sample")

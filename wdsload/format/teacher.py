@@ -75,7 +75,7 @@ def decode(columns: Mapping[str, Sequence[bytes]], positions: Sequence[int], inf
 def _levels(planes: Array) -> Array:
     """[positions, width] uint16: minus the log-probabilities, in steps."""
     steps: Array = planes[0].astype(np.uint16)
-    if planes[1].any():
+    if planes[1].max(initial=0):
         steps[:] |= planes[1].astype(np.uint16) << 8
     if steps.shape[1] % 4:
         return np.cumsum(steps, axis=1, dtype=np.uint16)
@@ -84,5 +84,9 @@ def _levels(planes: Array) -> Array:
     words = steps.view("<u8")
     words *= every_quarter
     totals = words >> np.uint64(48)
-    words += (totals.cumsum(axis=1) - totals) * every_quarter
+    carried = totals.reshape(-1).cumsum().reshape(totals.shape)  # One long sum is quicker than many short ones.
+    carried -= totals
+    carried -= carried[:, :1].copy()
+    carried *= every_quarter
+    words += carried
     return steps

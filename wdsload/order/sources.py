@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import cachetools
 import numpy as np
 
-from wdsload.arrays import Array, groups, offsets
+from wdsload.arrays import Array, among, groups, offsets
 from wdsload.order.permutation import derive, hashes, permutation, permute
 
 RUN_BLOCKS = 8
@@ -99,18 +99,12 @@ class Locator:
 
     def rank_keys(self, source: Array, draw: Array) -> Array:
         """Sorting a step by these keeps each lane with the same rank, whatever the number of ranks."""
-        if len(self._sources) == 1:
-            size, lanes = self._sources[0].size, self._sources[0].lanes
-            within = draw - draw // size * size  # NumPy divides by a scalar far faster than it takes a remainder.
-            lane = within - within // lanes * lanes
-        else:
-            lane = draw % self._sizes[source] % self._lanes[source]
+        _, _, lane = self._passes_and_lanes(source, draw)
         keys: Array = (lane * 40503 + source * 49471).astype(np.uint16)  # 0.618 and 0.755 of 2**16
         return keys
 
     def locate(self, source: Array, draw: Array) -> Places:
-        passes, within = np.divmod(draw, self._sizes[source])
-        depth, lane = np.divmod(within, self._lanes[source])
+        passes, depth, lane = self._passes_and_lanes(source, draw)
         line = np.empty(len(draw), np.int64)
         for label, at in groups(passes * len(self._sources) + source):
             number, index = divmod(label, len(self._sources))
@@ -118,6 +112,15 @@ class Locator:
             place = table.lane_starts[lane[at]] + depth[at]
             line[at] = self._origin(index, number) + (place if table.chosen is None else table.chosen[place])
         return self._places(line)
+
+    def _passes_and_lanes(self, source: Array, draw: Array) -> tuple[Array, Array, Array]:
+        """Each draw's pass, its depth in its lane, and its lane."""
+        which = source if len(self._sources) > 1 else 0  # NumPy divides by one number far faster than by many.
+        size, lanes = self._sizes[which], self._lanes[which]
+        passes = draw // size
+        within = draw - passes * size
+        depth = within // lanes
+        return passes, depth, within - depth * lanes
 
     def _origin(self, source: int, number: int) -> int:
         return (source << _SOURCE_SHIFT) + number * int(self._full_sizes[source])
@@ -154,7 +157,9 @@ class Locator:
         at = self._blocks[:, _START].searchsorted(line, "right") - 1
         known = line < self._blocks[at, _END]
         if not known.all():
-            in_use = np.isin(self._blocks[:, _RUN], [-1, *np.unique(self._blocks[at[known], _RUN])])
+            was_hit = np.zeros(len(self._blocks), bool)
+            was_hit[0] = was_hit[at[known]] = True
+            in_use = among(self._blocks[:, _RUN], self._blocks[was_hit, _RUN])
             blocks = np.concatenate([self._blocks[in_use], *self._new_runs(np.sort(line[~known]))])
             self._blocks = np.asfortranarray(blocks[np.argsort(blocks[:, _START])])
             at = self._blocks[:, _START].searchsorted(line, "right") - 1
@@ -188,7 +193,7 @@ class Locator:
         edges = np.append(block_starts[:-1:RUN_BLOCKS], block_starts[-1]).astype(np.int64)
         run_order = self._order(len(edges) - 1, key)
         run_starts = offsets(np.diff(edges)[run_order])
-        slots = np.unique(run_starts.searchsorted(places, "right") - 1)
+        slots = np.flatnonzero(np.diff(places.searchsorted(run_starts)))
         blocks = (run_order[slots, None] * RUN_BLOCKS + np.arange(RUN_BLOCKS)).ravel()
         slots, blocks = np.repeat(slots, RUN_BLOCKS)[blocks < num_blocks], blocks[blocks < num_blocks]
         rows = np.empty((len(blocks), 7), np.int64)
