@@ -24,7 +24,7 @@ class Row:
     contenders: dict[str, Callable]
     prepare: list[Callable] = field(default_factory=list)
     before_each: Callable = tuple
-    most_seconds: float = 2.5
+    most_seconds: float = 1.5
     rounds: int | None = None
     warm_up: bool = True
 

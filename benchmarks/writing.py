@@ -70,10 +70,10 @@ def command_rows():
     }
     yield command_row("tokens, from a token file", "M tokens/s", contenders, ids)
 
-    large, small = partial(text_parts, 240), partial(text_parts, 24)
-    ours = partial(wdsgen, 240, "tokens", large, *windows, "--tokenizer", GPT2)
-    others = {name: peer(240, name, large, GPT2) for name in ("datatrove", "datasets")}
-    contenders = {OURS: ours(), **others, "(bare fastokens)": peer(240, "bare_fastokens", large, GPT2)}
+    large, small = partial(text_parts, 200), partial(text_parts, 24)
+    ours = partial(wdsgen, 200, "tokens", large, *windows, "--tokenizer", GPT2)
+    others = {name: peer(200, name, large, GPT2) for name in ("datatrove", "datasets")}
+    contenders = {OURS: ours(), **others, "(bare fastokens)": peer(200, "bare_fastokens", large, GPT2)}
     yield command_row("tokens, GPT-2", "MB/s", contenders, large, rounds=1)
     yield command_row("tokens, GPT-2, all cores", "MB/s", {OURS: ours(), "(one core)": ours("--workers", 1)}, large)
     contenders = {

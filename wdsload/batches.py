@@ -119,7 +119,7 @@ def _bundle_steps(catalog: Catalog) -> int:
     options, widths = catalog.options, set(_window_widths(catalog))
     whole_batch_keys = "cu_seq_lens" in options.extra_keys or (options.separates_documents and options.layout == "hf")
     # The collator widens these all at once, which is slow beyond the processor's cache.
-    tokens = WIDEN_ITEMS if options.separates_documents or catalog.content.pack == "best-fit" else BUNDLE_TOKENS
+    tokens = 2 * WIDEN_ITEMS if options.separates_documents or catalog.content.pack == "best-fit" else BUNDLE_TOKENS
     if len(widths) != 1 or whole_batch_keys or catalog.content.teacher or options.device is not None:
         return 1
     return max(1, min(tokens // widths.pop(), BUNDLE_ROWS) // (options.batch_size or 1))

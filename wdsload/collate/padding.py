@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array
+from wdsload.arrays import Array, ramps
 from wdsload.options import Options
 
-_LONG_ROW = 512
-"""From this width on, a slice for each row is quicker than a mask."""
+_SHORT_GAP, _LONG_ROW = 16, 512
 
 
 @dataclass(frozen=True)
@@ -47,13 +46,16 @@ class Padding:
         return mask
 
     def fill(self, matrix: Array, lengths: Array, value: int) -> None:
-        """Write `value` on the padding of each row."""
+        """Write `value` on the padding of each row, in the way that is quickest for so much padding."""
         width = matrix.shape[1]
-        if width < _LONG_ROW:
+        gaps = width - lengths
+        if gaps.sum() < _SHORT_GAP * len(gaps):
+            firsts = np.arange(0, matrix.size, width) + (0 if self.left else lengths)
+            matrix.put(np.repeat(firsts, gaps) + ramps(gaps), value)
+        elif width < _LONG_ROW:
             np.copyto(matrix, value, where=~self.mask(lengths, width))
-            return
-        for row, length in enumerate(lengths.tolist()):
-            if length < width:
+        else:
+            for row, length in enumerate(lengths.tolist()):
                 matrix[row, slice(width - length) if self.left else slice(length, None)] = value
 
     def stack(self, rows: Sequence[bytes], dtype: Any, shape: tuple[int, int], fill: int = 0) -> Array:

@@ -46,7 +46,6 @@ class TokenCollator:
 
         is_full = count == num_rows and num_tokens.min() >= width + self._shift
         lengths = width if is_full else with_fillers(np.minimum(num_tokens - self._shift, width), num_rows, 0)
-        mask = None if isinstance(lengths, int) else self._padding.mask(lengths, width)
         start = first
         if self._padding.left and not isinstance(lengths, int):
             start = lengths[:count] - width + (0 if first is None else first)
@@ -55,7 +54,7 @@ class TokenCollator:
 
         inputs, labels = tokens[:, :-1], tokens[:, 1:] if self._shift else tokens[:, :-1]
         has_targets, untrained = self._has_targets and spans.has(TARGETS_AT).any(), 0
-        if mask is not None or has_targets or self._separates:
+        if not is_full or has_targets or self._separates:
             labels = labels.astype(self._signed, order="C")
         if not isinstance(lengths, int):
             inputs = inputs.astype(self._signed, order="C")
@@ -70,11 +69,11 @@ class TokenCollator:
 
         batch: Batch = {"input_ids": inputs}
         if self._has_mask:
-            batch["attention_mask"] = np.ones((num_rows, width), bool) if mask is None else mask
+            batch["attention_mask"] = self._padding.mask(np.broadcast_to(lengths, num_rows), width)
         batch["targets" if self._shift else "labels"] = labels
         if self._separates:
             starts = _with_filler_rows(spans.flags(STARTS_AT, start, width + 1, default=False), num_rows)
-            batch.update(self._separate(starts, lengths, mask, labels))
+            batch.update(self._separate(starts, lengths, labels))
         if info := self._content.teacher:
             zeros = np.zeros(count, np.int64)
             firsts, columns = zeros if first is None else first, zeros + (0 if start is None else -start)
@@ -110,13 +109,14 @@ class TokenCollator:
         tokens[cut[closes], num_tokens[cut[0]] - 1] = last_ids[closes]
         return len(cut), int((spans.lengths - num_tokens).sum())
 
-    def _separate(self, starts: Array, lengths: Array | int, mask: Array | None, labels: Array) -> Batch:
+    def _separate(self, starts: Array, lengths: Array | int, labels: Array) -> Batch:
         """The keys that keep attention inside a document. No target in `labels` is left to cross into another."""
         width = labels.shape[1]
         if self._shift:
             labels.reshape(-1)[np.flatnonzero(starts[:, 1:])] = IGNORE_INDEX
-        opens = starts[:, :-1].copy() if mask is None else starts[:, :-1] & mask
+        opens = starts[:, :-1].copy()
         if not isinstance(lengths, int):  # Padding is a sequence of its own.
+            self._padding.fill(opens, lengths, False)
             opens[np.arange(len(opens)), (width - lengths if self._padding.left else lengths) % width] = True
         opens[:, 0] = True
         edges = [*opens.reshape(-1).nonzero()[0].tolist(), opens.size]
