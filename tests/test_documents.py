@@ -175,3 +175,12 @@ def test_a_packed_row_has_the_loss_of_its_documents_one_by_one(tmp_path, paragra
         for start, stop in itertools.pairwise(edges):
             ids, labels = (batch[key].flatten()[start:stop] for key in ("input_ids", "labels"))
             assert torch.allclose(packed[start : stop - 1], losses(model(ids[None]).logits[0], labels), atol=1e-3)
+
+
+@pytest.mark.parametrize("layout", ["shifted", "hf"])
+@pytest.mark.parametrize("options", [{}, {"padding_side": "left"}, {"max_length": 2}])
+def test_a_rank_with_no_row_gets_a_filler_with_every_key(short, layout, options):
+    settings = {"layout": layout, "extra_keys": ["position_ids", "cu_seq_lens"], **options}
+    (batch,) = load(short, rank=9, world_size=10, **settings)
+    assert list(batch) == list(load(short, **settings).batch_at(0))
+    assert batch.get("targets", batch.get("labels")).tolist() == [[X]]

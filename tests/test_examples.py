@@ -67,7 +67,7 @@ def test_installed_outside_the_checkout_the_main_job_runs(tmp_path, source):
 
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    requirement = f"wdskit @ git+{ROOT.as_uri()}"
+    requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", requirement)
         (requirement,) = tmp_path.glob("*.whl")

@@ -197,3 +197,14 @@ def test_sources_with_different_tokenizers_are_refused(tmp_path):
 def test_a_mixture_that_cannot_be_is_refused(sources, options, message):
     with pytest.raises(wdsload.OptionError, match=message):
         load(sources, **options)
+
+
+@pytest.mark.parametrize("steps", [5, 8])
+def test_dropping_a_source_late_in_an_epoch_never_rewinds_the_rest(tmp_path, steps):
+    small, large = counting_windows(tmp_path / "small", 8), counting_windows(tmp_path / "large", 24)
+    before, after = load({"small": small, "large": large}), load({"small": small})
+    draws = draws_of(before, steps)
+    after.load_state_dict(before.state_dict(), allow_changes=["sources"])
+    draws += draws_of(after, 2) + draws_of(after, 2)
+    assert sum(source == "small" for source, _ in draws) == steps + 16
+    assert_whole_passes(draws, {"small": 8})

@@ -67,7 +67,9 @@ class BatchSource:
 
     def length(self) -> int:
         if self.options.epochs is None:
-            raise NoLengthError("An endless loader (epochs=None) has no len. Give epochs, or steps_per_epoch with it.")
+            raise NoLengthError(
+                "An endless loader (epochs=None) has no len. Leave that out; steps_per_epoch sets a loop's length."
+            )
         cursor, blend = self.cursor, self.bookmark.place.blend
         if self._length[0] != (key := (self.rank, cursor.epoch - cursor.loop_epochs, self._restores)):
             with self.planner.planning(blend, self.rank) as plan:

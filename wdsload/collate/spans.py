@@ -35,7 +35,7 @@ class Spans(ABC):
     def flags(self, field: int, first: Array | None, width: int, default: bool) -> Array:
         """The same for a bit mask. Samples without it get `default`."""
         buffer, starts = self._locate(field, width // 8 + 2)
-        if first is None:
+        if first is None or not len(first):
             bits = np.unpackbits(_rows(buffer, starts, width // 8 + 1, "u1"), axis=1, count=width)
         else:
             wide = np.unpackbits(_rows(buffer, starts + (first >> 3), width // 8 + 2, "u1"), axis=1)

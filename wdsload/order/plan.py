@@ -110,7 +110,12 @@ class Plan:
         """The start of the epoch `count` after the cursor's."""
         if self._restarts:
             starts = cursor.starts
-        elif self._in_passes or (self.epochs is None and not self.steps_per_epoch):
+        elif self._in_passes:
+            # After a change of sources or weights, a track may already be past the end of its epoch.
+            ends = zip(self._passes_later(cursor.starts, 1), cursor.marks, strict=True)
+            starts = tuple(mark if mark.position > end.position else end for end, mark in ends)
+            starts = self._passes_later(starts, count - 1) if count > 1 else starts
+        elif self.epochs is None and not self.steps_per_epoch:
             starts = self._passes_later(cursor.starts, count)
         elif self._is_regular and self.steps_per_epoch:
             starts = self._steps_later(cursor, max(0, count * self.steps_per_epoch - cursor.step)).marks

@@ -1,5 +1,6 @@
 """Kept HTTP connections that can be cut from another thread."""
 
+import base64
 import contextlib
 import os
 import socket
@@ -17,7 +18,7 @@ MAX_CONNECTIONS = 64
 
 
 def basic_credentials(auth: str) -> str:
-    return urllib3.make_headers(basic_auth=unquote(auth), basic_auth_encoding="utf-8")["authorization"]
+    return "Basic " + base64.b64encode(unquote(auth).encode()).decode()
 
 
 class Connections:
