@@ -208,7 +208,8 @@ def remote_rows(stack: contextlib.ExitStack, wanted):
         yield found
     if wanted("S3, cold") and shutil.which("minio"):
         _, environment = stack.enter_context(servers.minio(corpus.WORK / "minio"))
-        os.environ.update(environment, LITDATA_ASYNC_CHUNK_PREFETCH="0")  # That path refuses plain HTTP.
+        os.environ.update(environment)
+        peers.litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # It has no public setting.
 
         def upload():
             client = boto3.client("s3")
