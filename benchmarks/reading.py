@@ -92,7 +92,7 @@ def memory_map():
 def bare_zstd():
     dataset, decompressor = Dataset(open_store(corpus.windows(*MAIN[1:], "zstd"))), zstandard.ZstdDecompressor()
     for shard in dataset.manifest.shards:
-        for block in dataset.stored_blocks(shard):
+        for _, block in dataset.stored_blocks(shard):
             yield len(decompressor.decompress(block)) / shard.decoded_bytes * shard.num_tokens / 1e6
 
 

@@ -85,7 +85,7 @@ def test_remote_batches_equal_local_ones(tmp_path, small_blocks, origin, compres
 def test_a_tenth_of_requests_failing_in_each_way_and_a_restart_change_nothing(web, origin, front, monkeypatch):
     monkeypatch.setattr("wdsload.storage.retry.FIRST_STALL_S", 0.15)
     monkeypatch.setattr("wdsload.storage.retry.LONGEST_PAUSE_S", 0.02)
-    monkeypatch.setattr("wdsload.prefetch.MAX_REQUEST_BYTES", 1)
+    monkeypatch.setattr("wdsload.downloads.MAX_REQUEST_BYTES", 1)
     front.fault_rate = 0.1
     loader = load(f"{front}/web")
     found = plain_batches(loader)

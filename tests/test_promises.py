@@ -10,7 +10,6 @@ from corpora import counting_windows, load, numbered_documents, numbered_pages, 
 
 import wdsgen
 import wdsload
-import wdsload.batches  # Before any patch, since it copies a constant of the planner.
 
 SIZES = {"de": 23, "en": 61, "sw": 3}
 WEIGHTS = {"de": 1, "en": 2, "sw": 1}
@@ -68,7 +67,6 @@ def _short_stretches(monkeypatch):
     monkeypatch.setattr("wdsload.planner.MIN_STRETCH_STEPS", 3)
     monkeypatch.setattr("wdsload.planner.SORTED_STEPS", 3)
     monkeypatch.setattr("wdsload.planner.STRETCH_ROWS", 10)
-    monkeypatch.setattr("wdsload.batches.STRETCH_ROWS", 10)
 
 
 def loader_of(data, kind, options, **more):

@@ -73,7 +73,7 @@ def objects(bucket, url):
 def test_batches_from_a_faulty_s3_equal_local_ones(web, out, front, monkeypatch):
     monkeypatch.setattr("wdsload.storage.retry.FIRST_STALL_S", 0.2)
     monkeypatch.setattr("wdsload.storage.retry.LONGEST_PAUSE_S", 0.02)
-    monkeypatch.setattr("wdsload.prefetch.MAX_REQUEST_BYTES", 1)
+    monkeypatch.setattr("wdsload.downloads.MAX_REQUEST_BYTES", 1)
     front.fault_rate = 0.1
     assert plain_batches(load(out, epochs=2)) == plain_batches(load(web, epochs=2))
     assert set(front.faults) == set(servers.FAULTS)

@@ -14,6 +14,7 @@ from wdsload.format.manifest import Content, Shard
 from wdsload.format.tokens import STARTS, last_window_length
 from wdsload.options import Options
 from wdsload.storage import Location, open_store
+from wdsload.storage.local import open_files_allowed
 
 UNNAMED_SOURCE = "default"
 MAX_REQUESTS = 64
@@ -23,11 +24,12 @@ class Catalog:
     """A position is a sample or, under a shorter `seq_len`, a piece of one."""
 
     def __init__(self, data: Location | Mapping[str, Location], options: Options) -> None:
-        self.options, self.access, cache = options, options.access(), IndexCache()
+        self.options, cache = options, IndexCache()
         named = isinstance(data, Mapping)
         locations = dict(data) if isinstance(data, Mapping) else {UNNAMED_SOURCE: data}
         if not locations or not all(isinstance(name, str) for name in locations):
             raise OptionError('Give one dataset, or a dict of names and datasets such as {"web": "data/web"}.')
+        self.access = options.access(max_open_files=max(1, open_files_allowed() // len(locations)))
         self.datasets = [Dataset(open_store(location, self.access), cache) for location in locations.values()]
         try:
             self.content = _common_content(dict(zip(locations, self.datasets, strict=True)), options)

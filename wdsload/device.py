@@ -8,7 +8,7 @@ import numpy as np
 
 from wdsload.arrays import offsets
 from wdsload.collate.rows import Batch
-from wdsload.collate.widen import final_dtype
+from wdsload.collate.tensors import final_dtype
 from wdsload.errors import OptionError
 from wdsload.extras import require
 

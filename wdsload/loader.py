@@ -10,7 +10,7 @@ import webdataset as wds
 from webdataset import filters
 
 from wdsload.catalog import Catalog
-from wdsload.collate.widen import tensor_maker
+from wdsload.collate.tensors import tensor_maker
 from wdsload.device import checked_device
 from wdsload.errors import NoLengthError, OptionError, StateError
 from wdsload.format.tokenizer import Tokenizer

@@ -109,6 +109,11 @@ class Options:
         return self.batch_size is not None or self.max_tokens is not None
 
     @property
+    def least_rows(self) -> int:
+        """The rows that fillers make a batch up to."""
+        return (self.batch_size or 1) if self.last_batch == "pad" else int(self.batched)
+
+    @property
     def separates_documents(self) -> bool:
         return "position_ids" in self.extra_keys or "cu_seq_lens" in self.extra_keys
 
@@ -116,7 +121,7 @@ class Options:
     def uses_lengths(self) -> bool:
         return self.group_by_length or self.max_tokens is not None
 
-    def access(self) -> Access:
+    def access(self, max_open_files: int = Access.max_open_files) -> Access:
         if self.cache_size is not None and self.cache_dir is None:
             raise OptionError("cache_size needs cache_dir, the folder to keep downloaded blocks in.")
         return Access(
@@ -124,6 +129,7 @@ class Options:
             dict(self.storage_options or {}),
             None if self.cache_dir is None else os.path.abspath(os.path.expanduser(self.cache_dir)),
             None if self.cache_size is None else byte_count("cache_size", self.cache_size),
+            max_open_files=max_open_files,
         )
 
     def check_kind(self, kind: str, *, tokenized: bool) -> None:

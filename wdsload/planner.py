@@ -27,6 +27,8 @@ MIN_STRETCH_STEPS = 16
 SORTED_STEPS = 256
 """Steps' worth of rows that `group_by_length` sorts at a time, where they fit in SORTED_BYTES on each rank."""
 SORTED_BYTES = 32 << 20
+CHUNK_BYTES = 64 << 20
+MAX_GLOBAL_CHUNK_ROWS = 1 << 20
 MAX_PASSES_AHEAD = 32
 """Each pass takes its own permutations, so tiny sources are planned less far ahead."""
 
@@ -72,6 +74,8 @@ class Planner:
             name: catalog.counts(name) for name in ("num_rows", "num_tokens", "num_blocks", "decoded_bytes")
         }
         self.bytes_per_position = self._counts["decoded_bytes"].sum() / catalog.positions.sum()
+        rows = self._counts["num_rows"] if self.pairs_are_rows else catalog.positions
+        self.bytes_per_row = self._counts["decoded_bytes"].sum() / rows.sum()
 
         with contextlib.closing(catalog.reconnect()) as connected:
             Measures(connected).check_fit(whole_pages=self.whole_pages)
@@ -168,13 +172,19 @@ class Planner:
         mean_tokens = self._counts["num_tokens"].sum() / self._counts["num_rows"].sum()
         return max(1, int(options.max_tokens / max(1, min(mean_tokens, options.max_length or mean_tokens))))
 
-    def sorted_rows(self) -> int:
+    def _sorted_rows(self) -> int:
         """How many of one rank's rows `group_by_length` sorts at a time."""
-        row_bytes = self._counts["decoded_bytes"].sum() / self._counts["num_rows"].sum()
-        steps = int(np.clip(SORTED_BYTES / row_bytes / self.rows_per_step(), MIN_STRETCH_STEPS, SORTED_STEPS))
+        steps = int(np.clip(SORTED_BYTES / self.bytes_per_row / self.rows_per_step(), MIN_STRETCH_STEPS, SORTED_STEPS))
         return steps * self.rows_per_step()
 
-    def draws_within_reach(self, blend: Blend) -> float:
+    def chunk_rows(self, blend: Blend, sharers: int) -> int:
+        """A chunk must reach every lane and span a sorted stretch, or blocks would be let go too soon."""
+        rows = min(STRETCH_ROWS, CHUNK_BYTES / self.bytes_per_position, MAX_GLOBAL_CHUNK_ROWS / sharers)
+        lane_rows = 2 * sum(blend.lanes) * max(facts.rows_per_draw for facts in self.sources.values())
+        rows = max(min(rows, self._draws_within_reach(blend) / sharers), lane_rows / sharers)
+        return int(max(1, rows, self._sorted_rows() if self.catalog.options.group_by_length else 0))
+
+    def _draws_within_reach(self, blend: Blend) -> float:
         """The draws in which the sources make MAX_PASSES_AHEAD passes between them."""
         sizes = np.array([self.sources[n].size.num_samples if n in self.sources else np.inf for n in blend.names])
         passes_per_draw = max((phase.rates / sizes).sum() for phase in blend.mixture.phases)
@@ -189,9 +199,9 @@ class Planner:
         rows_are_fixed = all(f.num_rows for f in sources.values()) and (len(sources) == 1 or not self.weighted)
         world_size, step_rows = rules.shape.world_size, rules.shape.world_size * self.rows_per_step()
         if rules.group_by_length:
-            stretch_rows = max(MIN_STRETCH_STEPS, round(share * self.sorted_rows() / self.rows_per_step())) * step_rows
+            stretch_rows = max(MIN_STRETCH_STEPS, round(share * self._sorted_rows() / self.rows_per_step())) * step_rows
         else:
-            wanted = min(STRETCH_ROWS * world_size, MAX_STRETCH_ROWS, self.draws_within_reach(blend) * rows_per_draw)
+            wanted = min(STRETCH_ROWS * world_size, MAX_STRETCH_ROWS, self._draws_within_reach(blend) * rows_per_draw)
             stretch_rows = max(MIN_STRETCH_STEPS * step_rows, int(share * wanted))
         first = min(sources)
         num_rows = round(size * rows_per_draw) if rows_are_fixed else None

@@ -1,37 +1,26 @@
-"""Blocks fetched and decoded on threads, ahead of need, in order of need, bounded in bytes."""
+"""Blocks read and decompressed on threads, ahead of need, in order of need, bounded in bytes.
+
+The threads run as little Python as they can. Each hand-over of the GIL costs more than parsing a block, so that is
+left to the consumer's thread.
+"""
 
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from typing import Any
 
-from wdsload.catalog import MAX_REQUESTS, Catalog
+from wdsload.catalog import Catalog
 from wdsload.chunks import BLOCK_BITS
-from wdsload.format.codecs import Buffer
-from wdsload.shelves import Shelf, Stored
+from wdsload.downloads import Download, Downloads
+from wdsload.format.blocks import Block
+from wdsload.shelves import Shelf
 from wdsload.threads import available_cores, shut_down
 
 MAX_DECODE_THREADS = 4
-TASK_BYTES = 2 << 20
-DECODED_AHEAD_BYTES = 8 << 20
-REQUESTED_AHEAD_BYTES = 24 << 20
-JOINED_AHEAD_BYTES = 64 << 20
-"""How far ahead, in stored bytes, a remote block may be fetched along with a neighbour that is needed sooner."""
-MAX_REQUEST_BYTES = 2 << 20
+TASK_BYTES = 4 << 20
+DECODED_AHEAD_BYTES = 20 << 20
 
-
-@dataclass(slots=True)
-class _Load:
-    id: int
-    shard: int
-    block: int
-    stored_bytes: int
-    decoded_bytes: int
-    """Both sizes are the shard's means, which are known without its index."""
-    download: Future[list[Buffer]] | None = None
-    part: int = 0
-    room: Any = None
+_Load = tuple[Block, Download | None]
 
 
 class Prefetcher:
@@ -40,97 +29,68 @@ class Prefetcher:
     def __init__(self, catalog: Catalog, shelf: Shelf) -> None:
         self._catalog, self._shelf = catalog, shelf
         self._decoders = ThreadPoolExecutor(min(MAX_DECODE_THREADS, available_cores()), "wdsload-decode")
-        self._downloaders = ThreadPoolExecutor(MAX_REQUESTS, "wdsload-fetch") if catalog.remote else None
-        self._unrequested: deque[_Load] = deque()
-        self._joinable: dict[int, _Load] = {}
+        self._downloads = Downloads() if catalog.remote else None
         self._waiting: deque[_Load] = deque()
-        self._tasks: deque[tuple[Future[list[Any]], int, int]] = deque()
-        self._ready: deque[Any] = deque()
-        self._decoding_bytes = self._requested_bytes = self._known_bytes = 0
+        self._tasks: deque[tuple[Future[list[Any]], list[Block]]] = deque()
+        self._blocks: list[Block] = []
+        self._decoded: list[Any] = []
+        self._decoding_bytes = 0
 
     @property
     def wants_more(self) -> bool:
-        """Whether knowing more of the order would let it join more requests."""
-        return self._downloaders is not None and self._known_bytes < JOINED_AHEAD_BYTES
+        return self._downloads is not None and self._downloads.wants_more
 
     def expect(self, block_ids: Iterable[int]) -> None:
+        catalog, downloads = self._catalog, self._downloads
         for block_id in block_ids:
-            number, block = divmod(block_id, 1 << BLOCK_BITS)
-            shard = self._catalog.shards[number]
-            load = _Load(
-                block_id, number, block, shard.size_bytes // shard.num_blocks, shard.decoded_bytes // shard.num_blocks
-            )
-            self._known_bytes += load.stored_bytes
-            if self._downloaders:
-                self._unrequested.append(load)
-                self._joinable.setdefault(block_id, load)
-            else:
-                self._waiting.append(load)
+            shard, number = divmod(block_id, 1 << BLOCK_BITS)
+            block = catalog.dataset(shard).block(catalog.shards[shard], number)
+            self._waiting.append((block, downloads and downloads.expect(block_id, block)))
 
-    def take(self) -> Any:
-        if not self._ready:
+    def take(self, count: int) -> list[Any]:
+        """The next blocks, as the shelf knows them."""
+        while len(self._blocks) < count:
             self.start()
-            task, stored_bytes, decoded_bytes = self._tasks.popleft()
-            self._ready.extend(task.result())
-            self._decoding_bytes -= decoded_bytes
-            self._requested_bytes -= stored_bytes
-            self._known_bytes -= stored_bytes
-            self.start()
-        return self._ready.popleft()
+            task, blocks = self._tasks.popleft()
+            self._decoded += task.result()
+            self._blocks += blocks
+            self._decoding_bytes -= sum([block.decoded_bytes for block in blocks])
+            if self._downloads:
+                self._downloads.forget(sum([block.stored_bytes for block in blocks]))
+        self.start()
+        blocks, decoded = self._blocks[:count], self._decoded[:count]
+        del self._blocks[:count], self._decoded[:count]
+        return self._shelf.admit(blocks, decoded)
 
     def start(self) -> None:
         """Set going whatever the limits allow."""
-        while self._unrequested and self._requested_bytes < REQUESTED_AHEAD_BYTES:
-            self._request(self._unrequested.popleft())
-        while self._waiting and self._decoding_bytes < DECODED_AHEAD_BYTES:
-            loads, stored_bytes, decoded_bytes = [], 0, 0
-            while self._waiting and decoded_bytes < TASK_BYTES:
-                loads.append(self._waiting.popleft())
-                loads[-1].room = self._shelf.reserve(self._wait_for_fills)
-                stored_bytes += loads[-1].stored_bytes
-                decoded_bytes += loads[-1].decoded_bytes
-            self._decoding_bytes += decoded_bytes
-            self._tasks.append((self._decoders.submit(self._decode, loads), stored_bytes, decoded_bytes))
+        if self._downloads:
+            self._downloads.start()
+        while self._decoding_bytes < DECODED_AHEAD_BYTES and (loads := self._next_task()):
+            blocks = [block for block, _ in loads]
+            rooms = self._shelf.reserve(len(loads), lambda: wait([task for task, _ in self._tasks]))
+            self._tasks.append((self._decoders.submit(self._decode, loads, rooms), blocks))
 
     def close(self) -> None:
         """Call it after closing the catalog, which ends the reads that are under way."""
-        for pool in filter(None, (self._downloaders, self._decoders)):
-            shut_down(pool)
+        if self._downloads:
+            self._downloads.close()
+        shut_down(self._decoders)
 
-    def _request(self, load: _Load) -> None:
-        self._requested_bytes += load.stored_bytes
-        self._waiting.append(load)
-        if load.download:
-            return
-        if self._joinable.get(load.id) is load:
-            del self._joinable[load.id]
-        run = deque([load])
-        for direction, add in ((1, run.append), (-1, run.appendleft)):
-            block_id = load.id + direction
-            while len(run) * load.stored_bytes < MAX_REQUEST_BYTES and block_id in self._joinable:
-                add(self._joinable.pop(block_id))
-                block_id += direction
-        assert self._downloaders
-        download = self._downloaders.submit(self._read, run[0].shard, run[0].block, len(run))
-        for part, joined in enumerate(run):
-            joined.download, joined.part = download, part
+    def _next_task(self) -> list[_Load]:
+        loads, limit = [], self._decoding_bytes + TASK_BYTES
+        while self._waiting and self._decoding_bytes < limit:
+            block, download = load = self._waiting[0]
+            if download and not download.request:
+                break
+            self._waiting.popleft()
+            self._decoding_bytes += block.decoded_bytes
+            loads.append(load)
+        return loads
 
-    def _read(self, number: int, first: int, count: int) -> list[Buffer]:
-        dataset, shard = self._catalog.dataset(number), self._catalog.shards[number]
-        return dataset.read_blocks(shard, dataset.block_table(shard), first, count)
-
-    def _wait_for_fills(self) -> None:
-        wait([task for task, _, _ in self._tasks])
-
-    def _decode(self, loads: list[_Load]) -> list[Any]:
-        by_shard: dict[int, list[_Load]] = {}
-        for load in loads:
-            by_shard.setdefault(load.shard, []).append(load)
-        for number, own in by_shard.items():
-            dataset, shard = self._catalog.dataset(number), self._catalog.shards[number]
-            table, blocks = dataset.block_table(shard), [load.block for load in own]
-            downloaded = [load.download.result()[load.part] for load in own if load.download]
-            stored = Stored(dataset, shard, table, blocks, downloaded or dataset.read_scattered(shard, table, blocks))
-            for load, decoded in zip(own, self._shelf.fill([load.room for load in own], stored), strict=True):
-                load.room = decoded
-        return [load.room for load in loads]
+    def _decode(self, loads: list[_Load], rooms: list[Any]) -> list[Any]:
+        fill = self._shelf.fill
+        return [
+            fill(block, download.wait() if download else block.dataset.read_block(block), room)
+            for (block, download), room in zip(loads, rooms, strict=True)
+        ]

@@ -1,10 +1,11 @@
 """From planned steps to their decoded samples."""
 
+import bisect
 import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,19 +18,17 @@ from wdsload.shelves import Shelf
 from wdsload.threads import map_ahead, shut_down
 
 MAX_CHUNKS_AHEAD = 16
-
-
-class Bundle(NamedTuple):
-    """The rows of one step, or of several full ones that are cheaper to collate together."""
-
-    rows: Rows
-    cursors: list[Cursor]
+BUNDLE_BYTES, BUNDLE_ROWS = 16 << 20, 8192
 
 
 def read_bundles(
-    chunks: Iterator[Chunk], catalog: Catalog, shelf: Shelf, steps_per_bundle: int
-) -> Generator[Bundle, None, None]:
-    """All background work is set going from here, so none outlives this generator. It closes the catalog."""
+    chunks: Iterator[Chunk], catalog: Catalog, shelf: Shelf, bytes_per_row: float
+) -> Generator[tuple[Rows, list[Cursor]], None, None]:
+    """The rows of some steps at a time, and the cursor after each step.
+
+    All background work is set going from here, so none outlives this generator. It closes the catalog.
+    """
+    bundle_rows = min(BUNDLE_ROWS, BUNDLE_BYTES // bytes_per_row)
     prefetcher, planner = Prefetcher(catalog, shelf), ThreadPoolExecutor(1, "wdsload-plan")
     held: dict[int, Any] = {}
     try:
@@ -47,9 +46,7 @@ def read_bundles(
             if not queue:
                 return
             prefetcher.start()
-            yield from _gather(
-                queue.popleft(), prefetcher, shelf, held, steps_per_bundle, catalog.options.batch_size or 1
-            )
+            yield from _gather(queue.popleft(), prefetcher, shelf, held, bundle_rows)
     finally:
         catalog.close()
         shut_down(planner)
@@ -58,23 +55,23 @@ def read_bundles(
 
 
 def _gather(
-    chunk: Chunk, prefetcher: Prefetcher, shelf: Shelf, held: dict[int, Any], steps_per_bundle: int, batch_size: int
-) -> Iterator[Bundle]:
+    chunk: Chunk, prefetcher: Prefetcher, shelf: Shelf, held: dict[int, Any], bundle_rows: float
+) -> Iterator[tuple[Rows, list[Cursor]]]:
     edges, ids = chunk.edges, chunk.blocks.tolist()
     places = dict(zip(ids, range(len(ids)), strict=True))
     blocks = np.fromiter((held.get(block, 0) for block in ids), shelf.block_type, len(ids))
     step = loaded = dropped = 0
     while step < len(chunk.cursors):
-        end = min(step + steps_per_bundle, len(chunk.cursors))
-        if edges[end] - edges[step] != (end - step) * batch_size:
-            end = step + 1
-        for block in chunk.loads[loaded : (loaded := chunk.loaded_by[end - 1])]:
-            held[block] = blocks[places[block]] = prefetcher.take()
-        rows = slice(edges[step], edges[end])
+        start = edges[step]
+        end = max(step + 1, bisect.bisect_right(edges, start + bundle_rows) - 1)
+        loads = chunk.loads[loaded : (loaded := chunk.loaded_by[end - 1])]
+        for block, decoded in zip(loads, prefetcher.take(len(loads)), strict=True):
+            held[block] = blocks[places[block]] = decoded
+        rows = slice(start, edges[end])
         samples = shelf.pick(blocks[chunk.block_of_row[rows]], chunk.samples[rows])
-        if dropped < chunk.dropped_by[end - 1]:
-            drops = chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])]
-            shelf.release(list(map(held.pop, drops)))
-            blocks[[places[block] for block in drops if block in places]] = 0
-        yield Bundle(Rows(samples, chunk.facts[:, rows]), chunk.cursors[step:end])
+        drops = chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])]
+        blocks[[places[block] for block in drops if block in places]] = 0
+        own_edges = [edge - start for edge in edges[step : end + 1]]
+        yield Rows(samples, chunk.facts[:, rows], own_edges), chunk.cursors[step:end]
+        shelf.release(list(map(held.pop, drops)))
         step = end

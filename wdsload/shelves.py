@@ -1,37 +1,24 @@
 """Where decoded blocks wait until their samples are used."""
 
 import contextlib
-import functools
 import mmap
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
-from wdsload.arrays import Array
+from wdsload.arrays import Array, ramps
 from wdsload.catalog import Catalog
-from wdsload.collate.spans import ArenaSpans
-from wdsload.format import npy, tar, tokens
+from wdsload.collate.spans import Spans, margin_bytes
+from wdsload.format import tar, tokens
+from wdsload.format.blocks import PARSE_ERRORS, Block
 from wdsload.format.codecs import BLOCK_BYTES, Buffer
-from wdsload.format.dataset import PARSE_ERRORS, Dataset
-from wdsload.format.index import BlockTable
-from wdsload.format.manifest import Shard
 from wdsload.format.samples import Wanted
 
 MAX_SLOT_BYTES = 1 << 20
+_SPARE_BYTES = 64 << 20
+"""For the blocks that are decoded ahead, and those of the bundles in use."""
 _MOST_SAMPLES = BLOCK_BYTES // (2 * tar.RECORD_BYTES)
-_BUNDLES_IN_USE = 3
-
-
-class Stored(NamedTuple):
-    """Some blocks of one shard as they were read, with their checksums verified."""
-
-    dataset: Dataset
-    shard: Shard
-    table: BlockTable
-    blocks: list[int]
-    data: Sequence[Buffer]
 
 
 class Shelf(Protocol):
@@ -40,21 +27,23 @@ class Shelf(Protocol):
     block_type: Any
     """The NumPy type of what stands for a block."""
 
-    def reserve(self, wait_for_fills: Callable[[], object]) -> Any:
-        """Room for one block."""
+    def reserve(self, count: int, wait_for_fills: Callable[[], object]) -> list[Any]:
+        """Room for so many blocks."""
 
-    def fill(self, rooms: list[Any], stored: Stored) -> list[Any]:
-        """Decode some blocks. Each result stands for its block in `pick` and `release`."""
+    def fill(self, block: Block, stored: Buffer, room: Any) -> Any:
+        """Decompress a block."""
+
+    def admit(self, blocks: list[Block], filled: list[Any]) -> list[Any]:
+        """Parse what `fill` gave. Each result stands for its block in `pick` and `release`."""
 
     def pick(self, blocks: Array, samples: Array) -> Any:
         """One sample from each of these blocks, in the form that the collator takes."""
 
     def release(self, blocks: list[Any]) -> None:
-        """Called at most once after each `pick`, with the blocks that are no longer needed."""
+        """Called once for each `pick`, before the next, with the blocks that are no longer needed."""
 
 
-def open_shelf(catalog: Catalog, num_blocks: int) -> Shelf:
-    """`num_blocks` is about how many will be held at once."""
+def open_shelf(catalog: Catalog, lanes: int) -> Shelf:
     content, options = catalog.content, catalog.options
     wanted = Wanted(content.dtype, starts=options.separates_documents, teacher=content.teacher is not None)
     item_bytes = np.dtype(content.dtype).itemsize
@@ -63,9 +52,9 @@ def open_shelf(catalog: Catalog, num_blocks: int) -> Shelf:
         longest = int(catalog.counts("max_length").max())
         slot_bytes = max(BLOCK_BYTES, tokens.most_sample_bytes(longest, item_bytes))
         if slot_bytes <= (MAX_SLOT_BYTES if content.kind == "windows" else BLOCK_BYTES) and content.kind != "qa":
-            widest = max(longest, *(d.content.seq_len or 0 for d in catalog.datasets), options.max_length or 0)
-            margin_bytes = (widest + (options.pad_to_multiple_of or 0) + 8) * item_bytes
-            return ArenaShelf(item_bytes, num_blocks, slot_bytes, margin_bytes)
+            widest = max(longest, *(d.content.seq_len or 0 for d in catalog.datasets))
+            num_slots = min(int(catalog.counts("num_blocks").sum()), 2 * lanes + _SPARE_BYTES // slot_bytes)
+            return ArenaShelf(item_bytes, num_slots, slot_bytes, margin_bytes(widest, item_bytes, options))
     return ListShelf(wanted)
 
 
@@ -77,12 +66,14 @@ class ListShelf:
     def __init__(self, wanted: Wanted) -> None:
         self._wanted = wanted
 
-    def reserve(self, wait_for_fills: Callable[[], object]) -> None:
-        return None
+    def reserve(self, count: int, wait_for_fills: Callable[[], object]) -> list[Any]:
+        return [None] * count
 
-    def fill(self, rooms: list[Any], stored: Stored) -> list[Any]:
-        dataset, shard, table, blocks, data = stored
-        return [dataset.samples(shard, table, *pair, self._wanted) for pair in zip(blocks, data, strict=True)]
+    def fill(self, block: Block, stored: Buffer, room: None) -> bytes:
+        return block.decompress(stored)
+
+    def admit(self, blocks: list[Block], filled: list[bytes]) -> list[Any]:
+        return [block.samples(data, self._wanted) for block, data in zip(blocks, filled, strict=True)]
 
     def pick(self, blocks: Array, samples: Array) -> list[Any]:
         return list(map(list.__getitem__, blocks.tolist(), samples.tolist()))
@@ -100,66 +91,69 @@ class ArenaShelf:
         self._item_bytes = item_bytes
         self._slot_bytes, self._margin_bytes = slot_bytes, margin_bytes + -margin_bytes % mmap.PAGESIZE
         self._free: list[int] = []
-        self._released: deque[list[int]] = deque()
-        self._memory = mmap.mmap(-1, 1)
-        self._layouts = np.empty((0, _MOST_SAMPLES, tokens.LAYOUT_FIELDS), np.int32)
+        self._released: list[int] = []
+        self._view = memoryview(b"")
+        self._layouts = np.empty((0, _MOST_SAMPLES, tokens.LAYOUT_FIELDS), np.int64)
         self._grow(num_slots)
 
-    def reserve(self, wait_for_fills: Callable[[], object]) -> int:
-        if not self._free:
+    def reserve(self, count: int, wait_for_fills: Callable[[], object]) -> list[int]:
+        if len(self._free) < count:
             wait_for_fills()
-            self._grow(len(self._layouts) * 3 // 2 + 1)
-        return self._free.pop()
-
-    def fill(self, rooms: list[Any], stored: Stored) -> list[Any]:
-        dataset, shard, table, blocks, data = stored
-        memory, decompress_into = memoryview(self._memory), dataset.codec.decompress_into
-        # All but the last block of concatenated windows are alike.
-        first_uneven = shard.num_blocks - 1 if dataset.content.pack == "concat" else 0
-        item_size_at, item_size = tar.RECORD_BYTES + npy.ITEM_SIZE_AT, ord("0") + self._item_bytes
-        try:
-            for room, block, part in zip(rooms, blocks, data, strict=True):
-                start, size = self._margin_bytes + room * self._slot_bytes, table.decoded_bytes.item(block)
-                if size > self._slot_bytes:
-                    raise ValueError("it is larger than the manifest's longest sample allows")
-                decompress_into(part, memory[start : start + size])
-                if memory[start + item_size_at] != item_size:
-                    raise ValueError("its ids are not of the manifest's type")
-                if block < first_uneven:
-                    layout = _full_windows(shard.members, shard.max_length, self._item_bytes, size)
-                else:
-                    layout = tokens.locate(self._bytes[start : start + size], shard, self._item_bytes)
-                table.check_count(block, len(layout))
-                self._layouts[room, : len(layout)] = layout
-        except PARSE_ERRORS as error:
-            raise dataset.unreadable(shard, f"block {block}", error) from None
+            self._grow(len(self._layouts) * 3 // 2 + count)
+        rooms, self._free[-count:] = self._free[-count:], []
         return rooms
 
-    def pick(self, blocks: Array, samples: Array) -> ArenaSpans:
-        bases = blocks * self._slot_bytes + self._margin_bytes
-        return ArenaSpans(
-            self._bytes,
-            bases,
-            self._layouts.reshape(-1, tokens.LAYOUT_FIELDS).take(blocks * _MOST_SAMPLES + samples, 0),
-            self._item_bytes,
-        )
+    def fill(self, block: Block, stored: Buffer, room: int) -> int:
+        if block.decoded_bytes > self._slot_bytes:
+            raise block.unreadable("it is larger than the manifest's longest sample allows")
+        start = self._margin_bytes + room * self._slot_bytes
+        try:
+            block.dataset.codec.decompress_into(stored, self._view[start : start + block.decoded_bytes])
+        except PARSE_ERRORS as error:
+            raise block.unreadable(error) from None
+        return room
+
+    def admit(self, blocks: list[Block], filled: list[int]) -> list[int]:
+        alike: dict[tokens.Form, list[tuple[Block, int]]] = {}
+        for block, room in zip(blocks, filled, strict=True):
+            shard = block.shard
+            is_full = block.dataset.content.pack == "concat" and block.number < shard.num_blocks - 1
+            alike.setdefault((shard.members, shard.max_length if is_full else None), []).append((block, room))
+        for form, group in alike.items():
+            try:
+                self._locate(form, group)
+            except PARSE_ERRORS:  # One at a time, to name the block.
+                for block, room in group:
+                    with block.dataset.parsing(block.shard, f"block {block.number}"):
+                        self._locate(form, [(block, room)])
+        return filled
+
+    def pick(self, blocks: Array, samples: Array) -> Spans:
+        layout = self._layouts.reshape(-1, tokens.LAYOUT_FIELDS).take(blocks * _MOST_SAMPLES + samples, 0)
+        return Spans(self._bytes, layout, self._item_bytes)
 
     def release(self, blocks: list[int]) -> None:
-        # The collator may run a bundle or two behind, and must not find another block in a slot.
-        self._released.append(blocks)
-        if len(self._released) > _BUNDLES_IN_USE:
-            self._free += self._released.popleft()
+        # The thread that feeds a device runs a step behind, and must not find another block in a slot.
+        self._free += self._released
+        self._released = blocks
+
+    def _locate(self, form: tokens.Form, blocks: list[tuple[Block, int]]) -> None:
+        rooms, sizes, counts, max_lengths = np.array(
+            [(room, block.decoded_bytes, block.num_samples, block.shard.max_length) for block, room in blocks]
+        ).T
+        starts = rooms * self._slot_bytes + self._margin_bytes
+        layout = tokens.locate(self._bytes, starts, sizes, counts, form, self._item_bytes)
+        if (layout[:, tokens.LENGTH] > max_lengths.repeat(counts)).any():
+            raise ValueError("a sample is longer than the manifest says")
+        self._layouts[rooms.repeat(counts), ramps(counts)] = layout
 
     def _grow(self, num_slots: int) -> None:
         """Only the slots that get used take memory."""
         memory = mmap.mmap(-1, num_slots * self._slot_bytes + 2 * self._margin_bytes, mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[: len(self._memory)] = self._memory
-        layouts = np.empty((num_slots, *self._layouts.shape[1:]), np.int32)
+        memory[: len(self._view)] = self._view
+        layouts = np.empty((num_slots, *self._layouts.shape[1:]), np.int64)
         layouts[: len(self._layouts)] = self._layouts
-        self._free += range(num_slots - 1, len(self._layouts) - 1, -1)
-        self._memory, self._layouts, self._bytes = memory, layouts, np.frombuffer(memory, np.uint8)
-
-
-_full_windows = functools.lru_cache(maxsize=64)(tokens.locate_full_windows)
+        self._free[:0] = range(num_slots - 1, len(self._layouts) - 1, -1)
+        self._view, self._layouts, self._bytes = memoryview(memory), layouts, np.frombuffer(memory, np.uint8)

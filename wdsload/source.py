@@ -129,16 +129,21 @@ class BatchSource:
         note = self.stats.note
         has_tensors = self.options.tensors == "torch" and self.planner.catalog.content.kind != "foreign"
 
-        def count(delivery: Delivery) -> bool:
-            """Move the bookmark past a step. Returns whether it had a batch."""
+        def take_over(cursor: Cursor) -> None:
             if restores != self._restores:
                 raise StateError("load_state_dict was called during this loop. Start a new loop to go on from there.")
-            batch, bookmark.cursor, tally, rows = delivery
+            self._running, bookmark.status, bookmark.worker_skip = token, "used", stride - 1
+            bookmark.cursor = cursor
+            bookmark.publish()
+
+        def count(delivery: Delivery) -> bool:
+            """Move the bookmark past a step. Returns whether it had a batch."""
+            batch, cursor, tally, step = delivery
             if self._running is not token:
-                self._running, bookmark.status, bookmark.worker_skip = token, "used", stride - 1
-                bookmark.publish()
-            if tally:
-                note(tally, rows)
+                take_over(cursor)
+            bookmark.cursor = cursor
+            if batch is not None:
+                note(tally, step)
             return batch is not None
 
         def batches(deliveries: Iterator[Delivery]) -> Iterator[Batch]:
@@ -171,7 +176,7 @@ class BatchSource:
             for delivery in pending:
                 count(delivery)
             if self._running is None and bookmark.cursor == start and not worker:
-                count((None, start, None, slice(0)))  # An empty loop uses up its epoch too.
+                take_over(start)  # An empty loop uses up its epoch too.
 
     def _own_steps(self, steps: Iterator[Step], skip: int, stride: int) -> Iterator[Step]:
         """DataLoader takes one batch from each worker in turn."""

@@ -49,9 +49,8 @@ def sample_texts(dataset: Dataset, shards: Sequence[Shard]) -> Iterator[SampleTe
 
 
 def decoded_samples(dataset: Dataset, shard: Shard, wanted: Wanted) -> Iterator[Any]:
-    table = dataset.block_table(shard)
-    for block, stored in enumerate(dataset.stored_blocks(shard)):
-        yield from dataset.samples(shard, table, block, stored, wanted)
+    for block, stored in dataset.stored_blocks(shard):
+        yield from block.samples(block.decompress(stored), wanted)
 
 
 def _text(dataset: Dataset, sample: Any) -> str:
@@ -62,7 +61,7 @@ def _text(dataset: Dataset, sample: Any) -> str:
         return dataset.tokenizer.decode(array) if dataset.tokenizer else " ".join(map(str, array.tolist()))
 
     if dataset.content.kind == "qa":
-        return "\n".join(f"Q: {decode(question)}\nA: {decode(answer)}" for question, answer, _ in sample)
+        return "\n".join(f"Q: {decode(question)}\nA: {decode(answer)}" for question, answer in sample.pairs())
     if dataset.content.kind == "foreign":
         return "\n".join(_member(name, value) for name, value in sample.items() if name != "__key__")
     return decode(sample[0])

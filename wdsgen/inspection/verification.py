@@ -14,7 +14,6 @@ from wdsgen.output.shards import content_hash
 from wdsgen.progress import progress_bar
 from wdsload.errors import DataError, NotFoundError
 from wdsload.format.dataset import Dataset
-from wdsload.format.kinds import DECODERS
 from wdsload.format.manifest import Shard
 from wdsload.format.samples import Wanted
 from wdsload.storage import Extent, Location
@@ -61,11 +60,9 @@ def _check(dataset: Dataset, shard: Shard) -> None:
     content, table = dataset.content, dataset.block_table(shard)
     dataset.columns(shard)
     file_hash, hashes, wanted = xxhash.xxh3_64(), xxhash.xxh3_128(), Wanted(content.dtype, starts=True, teacher=True)
-    for block, stored in enumerate(dataset.stored_blocks(shard)):
+    for block, stored in dataset.stored_blocks(shard):
         file_hash.update(stored)
-        with dataset.parsing(shard, f"block {block}"):
-            data = dataset.decompress(stored, table, block)
-            table.check_count(block, len(DECODERS[content.kind](data, shard, content, wanted)))
+        block.samples(data := block.decompress(stored), wanted)
         hashes.update(content_hash(data))
     for start in range(table.byte_starts.item(-1), shard.size_bytes, 1 << 24):
         rest = Extent(shard.path, shard.size_bytes, shard.checksum, [start, min(shard.size_bytes, start + (1 << 24))])

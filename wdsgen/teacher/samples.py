@@ -59,10 +59,11 @@ def read_samples(dataset: Dataset, shard: Shard, start: int, stop: int) -> Itera
     names = [name for name in shard.members if name in (TOKENS, STARTS, TARGETS)]
     first_block, last_block = (table.sample_starts.searchsorted([start, stop - 1], "right") - 1).tolist()
     for block in range(first_block, last_block + 1):
-        (stored,) = dataset.read_blocks(shard, table, block)
+        found = dataset.block(shard, block)
+        data = found.decompress(dataset.read_block(found))
         with dataset.parsing(shard, f"block {block}"):
             places = {shard.members.index(name): 0 for name in names}
-            columns = tar.unpack(dataset.decompress(stored, table, block), len(shard.members), places)
+            columns = tar.unpack(data, len(shard.members), places)
         for number, payloads in enumerate(zip(*columns, strict=True), table.sample_starts.item(block)):
             if start <= number < stop:
                 yield Sample(shard, number, dict(zip(names, payloads, strict=True)))

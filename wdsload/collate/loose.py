@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array, offsets
+from wdsload.arrays import Array
 from wdsload.collate.padding import Padding
-from wdsload.collate.qa import PairCollator
-from wdsload.collate.rows import FIELDS, PART, SAMPLE_ID, SOURCE_ID, Batch, Rows
-from wdsload.collate.tokens import TokenCollator
-from wdsload.collate.widen import tensor_maker, to_tensors, widen
+from wdsload.collate.qa import SIDES, PairBundle
+from wdsload.collate.rows import FIELDS, PART, SAMPLE_ID, SOURCE_ID, Batch, Bundle, Rows
+from wdsload.collate.tensors import tensor_maker, to_tensors
+from wdsload.collate.tokens import TokenBundle
 from wdsload.errors import OptionError
 from wdsload.format.manifest import Content, Kind, digest
-from wdsload.format.qa import PAGE, Pair, usable_id
+from wdsload.format.qa import PAGE, StoredPage
 from wdsload.format.tokenizer import IGNORE_INDEX
 from wdsload.format.tokens import STARTS, TARGETS, TOKENS, Row
 from wdsload.options import Options
@@ -38,22 +38,26 @@ def collate_samples(samples: Sequence[Sample], rows: slice, options: Options, eo
     """One batch of some of the samples' rows."""
     first = samples[0]
     if "page_id" in first or _page_record(first):
-        pages = list(map(_pairs, samples))
-        owners = [
-            (page, part, sample) for page, sample in zip(pages, samples, strict=True) for part in range(len(page))
-        ][rows]
-        facts = _facts([sample for _, _, sample in owners])
-        facts[PART] = [part for _, part, _ in owners]
-        content = _content("qa", isinstance(pages[0][0][0], bytes), eos_id)
-        batch, tally = PairCollator(content, options)(Rows([page for page, _, _ in owners], facts))
+        pages = list(map(_page, samples))
+        owners = [(at, part) for at, page in enumerate(pages) for part in range(page.num_pairs)][rows]
+        facts = _facts(samples)[:, [at for at, _ in owners]]
+        facts[PART] = [part for _, part in owners]
+        content = _content("qa", bool(pages[0].lengths), eos_id)
+        bundle: Bundle = PairBundle(
+            content, options, (), Rows([pages[at] for at, _ in owners], facts, [0, len(owners)])
+        )
+        batch = bundle.batch(0, 1)
     else:
         options = dataclasses.replace(options, layout="hf") if "labels" in first else options
-        collator = TokenCollator(_content("documents", True, eos_id), options, _window_widths(samples, options))
-        batch, tally = collator(Rows(list(map(_row, samples)), _facts(samples)))
+        facts = _facts(samples)
+        widths = _window_widths(samples, options) * (facts[SOURCE_ID].max() + 1)
+        given = Rows(list(map(_row, samples)), facts, [0, len(samples)])
+        bundle = TokenBundle(_content("documents", True, eos_id), options, widths, given)
+        batch = bundle.batch(0, 1)
         batch.update(_teacher_keys(samples, batch["input_ids"].shape, Padding.from_options(options, eos_id)))
-    if tally.rows_cut:
+    if bundle.tally.tokens_cut.any():
         warnings.warn(f"pad_collate cuts rows to max_length={options.max_length}.", stacklevel=1)
-    return to_tensors(widen(batch), tensor_maker(options.tensors))
+    return to_tensors(batch, tensor_maker(options.tensors))
 
 
 @functools.lru_cache
@@ -144,19 +148,16 @@ def _row_of_single(sample: Sample) -> Row:
     )
 
 
-def _pairs(sample: Sample) -> list[Pair]:
-    sides: list[Sequence[Any]]
+def _page(sample: Sample) -> StoredPage:
     if page := _page_record(sample):
         # Nothing here knows whether the page's own id is unique, so the id is made from its key.
-        page_id, sides = usable_id(None), [page.get("questions", ()), page.get("answers", ())]
         if "lengths" in page:
-            data, edges = _id_bytes(sample[TOKENS]), (4 * offsets(page["lengths"])).tolist()
-            texts = [data[start:stop] for start, stop in itertools.pairwise(edges)]
-            sides = [texts[0::2], texts[1::2]]
-    else:
-        page_id = _scalar(sample["page_id"])
-        sides = [sample.get(side) or _unpadded(sample, side) for side in ("question", "answer")]
-    return [(question, answer, page_id) for question, answer in zip(*sides, strict=True)]
+            return StoredPage(None, tuple(page["lengths"]), ids=_id_bytes(sample[TOKENS]))
+        return StoredPage(None, (), page["questions"], page["answers"])
+    if "question" in sample:
+        return StoredPage(_scalar(sample["page_id"]), (), sample["question"], sample["answer"])
+    texts = list(itertools.chain.from_iterable(zip(*(_unpadded(sample, side) for side in SIDES), strict=True)))
+    return StoredPage(_scalar(sample["page_id"]), tuple(len(ids) // 4 for ids in texts), ids=b"".join(texts))
 
 
 def _unpadded(sample: Sample, side: str) -> list[bytes]:

@@ -1,16 +1,17 @@
-"""Rows of unequal length to a matrix. Padding is known from lengths, never from the pad id."""
+"""Rows of unequal length in a matrix. Padding is known from lengths, never from the pad id."""
 
 import functools
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array, ramps
+from wdsload.arrays import Array
+from wdsload.collate.rows import Seats
 from wdsload.options import Options
 
-_SHORT_GAP, _LONG_ROW = 16, 512
+_LONG_GAP = 192
+_BOOL = np.dtype(bool)
 
 
 @dataclass(frozen=True)
@@ -31,62 +32,57 @@ class Padding:
             options.padding == "max_length",
         )
 
-    def width(self, longest: int) -> int:
-        """The width of a batch whose longest row, after any cut, is `longest`."""
-        return (self.max_length or 1) if self.fixed else -(-max(longest, 1) // self.multiple) * self.multiple
-
     def widths(self, lengths: Array) -> Array:
-        """The width that each row would need alone."""
+        """The width of a batch whose longest row has each of these lengths."""
+        if self.fixed:
+            return np.full_like(lengths, self.max_length)
         widths: Array = -(-lengths.clip(1, self.max_length) // self.multiple) * self.multiple
         return widths
 
-    def mask(self, lengths: Array, width: int) -> Array:
-        """[rows, width] bool: true on real tokens."""
-        mask: Array = _steps(width, self.left)[lengths if self.left else width - lengths]
+
+class Gaps:
+    """Where the padding lies in the batches of a bundle, given each seat's length and each step's width."""
+
+    def __init__(self, lengths: Array, widths: Array, seats: Seats, *, left: bool) -> None:
+        self.widths: list[int] = widths.tolist()
+        self.seat_widths = np.repeat(widths, seats.sizes)
+        gaps = self.seat_widths - lengths
+        self.before = gaps if left else np.zeros_like(gaps)
+        """Each seat's first real column."""
+        self.longest: list[int] = seats.largest(gaps).tolist()
+        self._left, self._size = left, 1 << max(self.widths).bit_length()
+        self._turns = gaps if left else lengths
+        self._shifts = self._size - self._turns
+
+    def mask(self, rows: slice, width: int, dtype: np.dtype[Any]) -> Array:
+        """[rows, width]: 1 on real tokens."""
+        mask: Array = _steps(self._size, not self._left, dtype)[self._shifts[rows], :width]
         return mask
 
-    def fill(self, matrix: Array, lengths: Array, value: int) -> None:
-        """Write `value` on the padding of each row, in the way that is quickest for so much padding."""
-        width = matrix.shape[1]
-        gaps = width - lengths
-        if gaps.sum() < _SHORT_GAP * len(gaps):
-            firsts = np.arange(0, matrix.size, width) + (0 if self.left else lengths)
-            matrix.put(np.repeat(firsts, gaps) + ramps(gaps), value)
-        elif width < _LONG_ROW:
-            np.copyto(matrix, value, where=~self.mask(lengths, width))
-        else:
-            for row, length in enumerate(lengths.tolist()):
-                matrix[row, slice(width - length) if self.left else slice(length, None)] = value
-
-    def stack(self, rows: Sequence[bytes], dtype: Any, shape: tuple[int, int], fill: int = 0) -> Array:
-        """The rows' bytes as a read-only matrix, with `fill` in the gaps and in any further rows."""
-        blank = _blank(dtype, fill, shape[1])
-        parts = [blank] * (len(rows) + shape[0])
-        parts[self.left : 2 * len(rows) : 2] = rows
-        parts[not self.left : 2 * len(rows) : 2] = [blank[size:] for size in map(len, rows)]
-        return np.frombuffer(b"".join(parts), dtype).reshape(shape)
-
-    def stack_ids(self, rows: Sequence[bytes], dtype: Any, mask: Array) -> Array:
-        """Token ids, padded with the pad id, which need not fit their type."""
-        if 0 <= self.pad_id < 1 << 8 * dtype.itemsize:
-            return self.stack(rows, dtype, mask.shape, self.pad_id)
-        return np.where(mask, self.stack(rows, dtype, mask.shape).astype(np.int64), self.pad_id)
+    def fill(self, rows: slice, longest: int, *filled: tuple[Array, int]) -> None:
+        """Write a value on the padding of each matrix. `longest` is the longest gap of these rows."""
+        width = filled[0][0].shape[1]
+        if longest < _LONG_GAP:
+            columns = slice(longest) if self._left else slice(width - longest, width)
+            is_padding = _steps(self._size, self._left, _BOOL)[self._shifts[rows], columns]
+            for matrix, value in filled:
+                np.copyto(matrix[:, columns], value, where=is_padding)
+            return
+        starts = zip(range(0, filled[0][0].size, width), self._turns[rows].tolist(), strict=True)
+        gaps = [(at, at + turn) if self._left else (at + turn, at + width) for at, turn in starts]
+        for matrix, value in filled:
+            flat, blank = matrix.reshape(-1).data, _blank(self._size, value, matrix.dtype)
+            for start, stop in gaps:
+                flat[start:stop] = blank[: stop - start]
 
 
-def cut_ids(ids: bytes, length: int, item_bytes: int, closing_ids: Collection[int]) -> bytes:
-    """The first `length` ids, the last of them replaced by the row's closing special token if it has one."""
-    last = ids[-item_bytes:]
-    if int.from_bytes(last, "little") in closing_ids:
-        return ids[: (length - 1) * item_bytes] + last
-    return ids[: length * item_bytes]
+@functools.lru_cache(maxsize=64)
+def _steps(size: int, first: bool, dtype: np.dtype[Any]) -> Array:
+    """Overlapping views of one step from `first` to its opposite. Row `size - n` turns at column `n`."""
+    step = np.repeat(np.array([first, not first], dtype), size)
+    return np.ndarray((size + 1, size), dtype, step, 0, (dtype.itemsize, dtype.itemsize))
 
 
-@functools.lru_cache(maxsize=512)
-def _steps(width: int, rising: bool) -> Array:
-    """Every mask of this width, as overlapping views of one step from true to false, or the reverse."""
-    return np.ndarray((width + 1, width), bool, bytes([not rising]) * width + bytes([rising]) * width, 0, (1, 1))
-
-
-@functools.lru_cache(maxsize=512)
-def _blank(dtype: Any, fill: int, width: int) -> bytes:
-    return np.full(width, fill, dtype).tobytes()
+@functools.lru_cache(maxsize=64)
+def _blank(size: int, value: int, dtype: np.dtype[Any]) -> memoryview:
+    return np.full(size, value, dtype).data

@@ -1,10 +1,16 @@
-"""What a collator takes and gives."""
+"""What a collator takes and gives.
 
-from typing import Any, NamedTuple
+A collator takes a bundle: the rows of several steps. It measures them all at once, and then cuts each step's batch
+with a few array operations.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from wdsload.arrays import Array
+from wdsload.arrays import Array, offsets, ramps
 
 SOURCE_ID, SAMPLE_ID, PART, SHARD, SAMPLE = range(FIELDS := 5)
 """The facts about a row. PART is the piece of a window, its random offset, or the pair of a page."""
@@ -17,36 +23,66 @@ class Rows(NamedTuple):
     """A list of decoded samples, or their `Spans`."""
     facts: Array
     """[FIELDS, rows]"""
+    edges: list[int]
+    """Step `i` has the rows `edges[i]:edges[i + 1]`."""
 
 
-class Tally(NamedTuple):
-    """What a batch holds, for the loader's statistics."""
+class Seats:
+    """The rows of a bundle's batches: each step's own, and then fillers up to `least_rows`."""
 
+    def __init__(self, edges: list[int], least_rows: int) -> None:
+        counts = np.diff(edges)
+        self.sizes: Array = np.maximum(counts, least_rows)
+        self.edges: list[int] = offsets(self.sizes).tolist()
+        self._taken = None if self.edges == edges else np.repeat(self.edges[:-1], counts) + ramps(counts)
+
+    def spread(self, values: Array, filler: Any = 0) -> Array:
+        """From a value for each row to one for each seat, in a fresh array."""
+        if self._taken is None:
+            return values.copy()
+        result = np.full((self.edges[-1], *values.shape[1:]), filler, values.dtype)
+        result[self._taken] = values
+        return result
+
+    def largest(self, values: Array) -> Array:
+        """From a value for each seat to the largest of each step. That of an empty step means nothing."""
+        most: Array = np.maximum.reduceat(np.append(values, 0), self.edges[:-1])
+        return most
+
+    def row_keys(self, facts: Array, names: Collection[str]) -> dict[str, Array]:
+        """The keys of a batch that have one value for each seat."""
+        columns = {
+            "sample_mask": (np.ones(facts.shape[1], bool), False),
+            "source_id": (facts[SOURCE_ID], 0),
+            "sample_id": (facts[SAMPLE_ID], -1),
+        }
+        return {name: self.spread(*column) for name, column in columns.items() if name in names}
+
+
+@dataclass
+class Tally:
+    """What a bundle holds, for the loader's statistics. Each array has a value for each seat."""
+
+    edges: list[int]
     source_ids: Array
-    num_tokens: Array | int
-    """Real tokens of input, for each row or for all alike."""
-    num_slots: int
-    """Real and padded tokens of one row."""
-    filler_rows: int = 0
-    rows_cut: int = 0
-    tokens_cut: int = 0
-    rows_without_targets: int = 0
+    """-1 on fillers."""
+    num_tokens: Array
+    """Real tokens of input."""
+    num_slots: Array
+    """Real and padded tokens."""
+    tokens_cut: Array
+    without_targets: list[int] = field(default_factory=list)
+    """Seats, noted as their batches are cut."""
+    steps_counted: int = 0
 
 
-def with_fillers(values: Array, num_rows: int, filler: int) -> Array:
-    """A fresh array of `num_rows` values."""
-    if len(values) == num_rows:
-        return values.copy()
-    return np.concatenate([values, np.full(num_rows - len(values), filler, values.dtype)])
+class Bundle(Protocol):
+    tally: Tally
+    is_even: bool
+    """Whether one batch of several steps is their own batches end to end."""
+
+    def batch(self, first: int, stop: int) -> Batch:
+        """The arrays of the steps `first:stop`. Only an even bundle is asked for more than one."""
 
 
-def row_keys(facts: Array, num_rows: int, names: frozenset[str]) -> Batch:
-    """The keys that have one value for each row."""
-    keys = {}
-    if "sample_mask" in names:
-        keys["sample_mask"] = np.frombuffer(bytearray(b"\x01" * facts.shape[1]).ljust(num_rows, b"\0"), bool)
-    if "source_id" in names:
-        keys["source_id"] = with_fillers(facts[SOURCE_ID], num_rows, 0)
-    if "sample_id" in names:
-        keys["sample_id"] = with_fillers(facts[SAMPLE_ID], num_rows, -1)
-    return keys
+Collator = Callable[[Rows], Bundle]

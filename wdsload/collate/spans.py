@@ -1,92 +1,86 @@
-"""Samples of tokens that still lie in a buffer, from which a whole matrix is cut at once.
+"""Runs of tokens that still lie in a buffer, from which a whole matrix is cut at once.
 
-A row of the matrix may reach past either end of its sample, into arbitrary bytes, which the collator masks.
+A row of the matrix may reach past either end of its run, into arbitrary bytes, which the collator masks.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsload.arrays import Array, offsets
-from wdsload.format.tokens import ABSENT, IDS_AT, LENGTH, STARTS_AT, TARGETS_AT, Row
+from wdsload.format.tokens import ABSENT, IDS_AT, LAYOUT_FIELDS, LENGTH, STARTS_AT, TARGETS_AT, Row
+from wdsload.options import Options
+
+NO_ID = -1
 
 
-class Spans(ABC):
-    lengths: Array
+class Spans(NamedTuple):
+    buffer: Array
+    """Bytes, with a margin at both ends."""
+    layout: Array
+    """[runs, LAYOUT_FIELDS]"""
     item_bytes: int
     taught: Sequence[Any] = ()
 
-    @abstractmethod
-    def _locate(self, field: int, margin_bytes: int) -> tuple[Array, Array]:
-        """A buffer with so many bytes to spare at both ends, and where each sample's member starts in it."""
+    def ids(self, starts: Array, width: int) -> Array:
+        """[rows, width]: a copy of the ids from each of these byte offsets on."""
+        return _rows(self.buffer, starts, width, self.item_bytes)
 
-    @abstractmethod
-    def has(self, field: int) -> Array:
-        """Which samples have the member STARTS_AT or TARGETS_AT."""
+    def bits(self, starts: Array, firsts: Array, width: int) -> Array:
+        """[rows, width] bool: the bits from `firsts` on, which may be negative, of the masks at these byte offsets."""
+        wide = np.unpackbits(_rows(self.buffer, starts + (firsts >> 3), width // 8 + 2, 1), axis=1)
+        return _rows(wide.reshape(-1), np.arange(len(wide)) * wide.shape[1] + (firsts & 7), width, 1).view(bool)
 
-    def ids(self, first: Array | None, width: int) -> Array:
-        """[samples, width]: each sample's ids from `first` on, which may be negative."""
-        buffer, starts = self._locate(IDS_AT, width * self.item_bytes)
-        starts = starts if first is None else starts + first * self.item_bytes
-        return _rows(buffer, starts, width, f"<u{self.item_bytes}")
+    def set_bits(self, starts: Array, firsts: Array, width: int) -> tuple[Array, Array]:
+        """`bits(...).nonzero()` for sparse masks, which may give a few more columns on either side."""
+        packed = _rows(self.buffer, starts + (firsts >> 3), width // 8 + 2, 1)
+        filled = np.flatnonzero(packed != 0)
+        found = np.flatnonzero(np.unpackbits(packed.take(filled)).view(bool))
+        rows, places = np.divmod(filled[found >> 3], packed.shape[1])
+        return rows, 8 * places + (found & 7) - (firsts[rows] & 7)
 
-    def flags(self, field: int, first: Array | None, width: int, default: bool) -> Array:
-        """The same for a bit mask. Samples without it get `default`."""
-        buffer, starts = self._locate(field, width // 8 + 2)
-        if first is None or not len(first):
-            bits = np.unpackbits(_rows(buffer, starts, width // 8 + 1, "u1"), axis=1, count=width)
-        else:
-            wide = np.unpackbits(_rows(buffer, starts + (first >> 3), width // 8 + 2, "u1"), axis=1)
-            bits = _rows(wide.reshape(-1), np.arange(len(wide)) * wide.shape[1] + (first & 7), width, "u1")
-        bits[~self.has(field)] = default
-        return bits.view(bool)
-
-
-class ArenaSpans(Spans):
-    def __init__(self, buffer: Array, bases: Array, layouts: Array, item_bytes: int) -> None:
-        self._buffer, self._bases, self._layouts, self.item_bytes = buffer, bases, layouts, item_bytes
-        self.lengths = layouts[:, LENGTH]
-
-    def ids_in_parts(self, width: int, num_rows: int) -> Iterator[Array]:
-        """`ids(None, width)`, so many rows at a time."""
-        view, starts = _every_offset(self._buffer, width, f"<u{self.item_bytes}"), self._locate(IDS_AT, 0)[1]
-        return (view[starts[first : first + num_rows]] for first in range(0, len(starts), num_rows))
-
-    def _locate(self, field: int, margin_bytes: int) -> tuple[Array, Array]:
-        return self._buffer, self._bases + self._layouts[:, field]
-
-    def has(self, field: int) -> Array:
-        present: Array = self._layouts[:, field] != ABSENT
-        return present
+    def closing_ids(self, is_cut: Array, special_ids: Collection[int]) -> Array | None:
+        """For each run that is cut, its last id if that is one of these, and else NO_ID. None if no run has one."""
+        if not (special_ids and is_cut.any()):
+            return None
+        last = self.ids(self.layout[:, IDS_AT] + (self.layout[:, LENGTH] - 1) * self.item_bytes, 1)[:, 0]
+        return np.where(is_cut & np.isin(last, list(special_ids)), last.astype(np.int64), NO_ID)
 
 
-class ListSpans(Spans):
-    def __init__(self, rows: Sequence[Row], item_bytes: int) -> None:
-        ids, starts, targets, self.taught = zip(*rows, strict=True) if rows else ((), (), (), ())
-        self._columns, self.item_bytes = {IDS_AT: ids, STARTS_AT: starts, TARGETS_AT: targets}, item_bytes
-        self.lengths = np.fromiter(map(len, ids), np.int64, len(ids)) // item_bytes
-
-    def _locate(self, field: int, margin_bytes: int) -> tuple[Array, Array]:
-        members = self._columns[field]
-        if None in members:
-            # A blank as long as the ids keeps a row that starts far into its sample inside the buffer.
-            members = tuple(member or ids for member, ids in zip(members, self._columns[IDS_AT], strict=True))
-        margin = bytes(margin_bytes)
-        starts = offsets(list(map(len, members)))[:-1] + margin_bytes
-        return np.frombuffer(b"".join([margin, *members, margin]), np.uint8), starts
-
-    def has(self, field: int) -> Array:
-        return np.array([member is not None for member in self._columns[field]], bool)
+def close_rows(matrix: Array, closing_ids: Array) -> None:
+    """A row that was cut keeps its closing special token. Such a row fills the matrix."""
+    np.copyto(matrix[:, -1], closing_ids, "unsafe", closing_ids != NO_ID)
 
 
-def _rows(buffer: Array, starts: Array, width: int, dtype: str) -> Array:
-    """A copy of `width` items from each of the byte offsets `starts`."""
-    rows: Array = _every_offset(buffer, width, dtype)[starts]
+def margin_bytes(longest: int, item_bytes: int, options: Options) -> int:
+    """How far a row can reach, where no sample or window is longer than `longest`."""
+    return (max(longest, options.max_length or 0) + (options.pad_to_multiple_of or 0) + 8) * item_bytes
+
+
+def with_margins(parts: Sequence[bytes], size_bytes: int) -> Array:
+    margin = bytes(size_bytes)
+    return np.frombuffer(b"".join([margin, *parts, margin]), np.uint8)
+
+
+def joined(rows: Sequence[Row], item_bytes: int, widest: int, options: Options) -> Spans:
+    """Decoded samples, laid end to end. `widest` is the width of windows."""
+    ids, starts, targets, taught = zip(*rows, strict=True) if rows else ((), (), (), ())
+    parts = [member or b"" for member in (*ids, *starts, *targets)]
+    sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+    layout = np.empty((len(rows), LAYOUT_FIELDS), np.int64)
+    layout[:, LENGTH] = sizes[: len(rows)] // item_bytes
+    margin = margin_bytes(layout[:, LENGTH].max(initial=widest), item_bytes, options)
+    layout[:, [IDS_AT, STARTS_AT, TARGETS_AT]] = np.where(sizes, offsets(sizes)[:-1] + margin, ABSENT).reshape(3, -1).T
+    return Spans(with_margins(parts, margin), layout, item_bytes, taught)
+
+
+_IDS = {size: np.dtype(f"<u{size}") for size in (1, 2, 4)}
+
+
+def _rows(buffer: Array, starts: Array, width: int, item_bytes: int) -> Array:
+    every_offset = np.ndarray(
+        (len(buffer) - width * item_bytes + 1, width), _IDS[item_bytes], buffer, 0, (1, item_bytes)
+    )
+    rows: Array = every_offset[starts]
     return rows
-
-
-def _every_offset(buffer: Array, width: int, dtype: str) -> Array:
-    item_bytes = int(dtype[-1])
-    return np.ndarray((len(buffer) - width * item_bytes + 1, width), dtype, buffer, 0, (1, item_bytes))

@@ -1,148 +1,104 @@
 """Batches of windows and of documents."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from wdsload.arrays import Array
-from wdsload.collate.padding import Padding
-from wdsload.collate.rows import PART, SOURCE_ID, Batch, Rows, Tally, row_keys, with_fillers
-from wdsload.collate.spans import ListSpans, Spans
+from wdsload.collate.boundaries import Boundaries
+from wdsload.collate.padding import Gaps, Padding
+from wdsload.collate.rows import PART, SOURCE_ID, Batch, Rows, Seats, Tally
+from wdsload.collate.spans import Spans, close_rows, joined
 from wdsload.collate.teacher import teacher_keys
+from wdsload.collate.tensors import working_types
 from wdsload.format.manifest import Content
 from wdsload.format.tokenizer import IGNORE_INDEX
-from wdsload.format.tokens import STARTS_AT, TARGETS_AT
+from wdsload.format.tokens import ABSENT, IDS_AT, LENGTH, TARGETS_AT
 from wdsload.options import Options
 
 
-class TokenCollator:
+class TokenBundle:
     """Cuts a [rows, width + 1] matrix of tokens. Inputs are its first columns, and targets its last."""
 
-    def __init__(
-        self, content: Content, options: Options, window_widths: Sequence[int] = (), has_targets: bool = True
-    ) -> None:
+    def __init__(self, content: Content, options: Options, window_widths: Sequence[int], rows: Rows) -> None:
         """`window_widths` holds each source's width of `input_ids`. Documents have none."""
-        self._content, self._options, self._has_targets = content, options, has_targets
-        self._padding = Padding.from_options(options, content.pad_id)
-        self._item_bytes = np.dtype(content.dtype).itemsize
-        self._shift = options.layout == "shifted"
-        self._widths = np.array(window_widths)
-        self._one_width = window_widths[0] if len(set(window_widths)) == 1 else None
-        # What goes to a device stays narrow until it is there.
-        self._narrow = options.device is not None
-        self._signed = np.int32 if self._narrow and self._item_bytes == 2 else np.int64
-        self._row_keys = frozenset([*options.extra_keys, *(("sample_mask", "source_id") if self._shift else ())])
-        self._separates = options.separates_documents
-        self._has_mask = not window_widths if self._shift else not self._separates
-        self._least_rows = (options.batch_size or 1) if options.last_batch == "pad" else 1
+        spans, facts, self._row_edges = rows
+        if not isinstance(spans, Spans):
+            spans = joined(spans, np.dtype(content.dtype).itemsize, max(window_widths, default=0), options)
+        seats = Seats(rows.edges, options.least_rows)
+        self._spans = spans = spans._replace(layout=seats.spread(spans.layout))
+        self._padding = padding = Padding.from_options(options, content.pad_id)
+        self._shift = shift = options.layout == "shifted"
+        self._edges, self._teacher, self._narrow = seats.edges, content.teacher, options.device is not None
+        self._types = working_types(spans.item_bytes, narrow=self._narrow)
 
-    def __call__(self, rows: Rows) -> tuple[Batch, Tally]:
-        samples, facts = rows
-        spans = samples if isinstance(samples, Spans) else ListSpans(samples, self._item_bytes)
-        count, num_rows = facts.shape[1], max(facts.shape[1], self._least_rows)
-        first, num_tokens = self._crop(spans.lengths, facts[PART])
-        width = self._width(num_tokens, facts[SOURCE_ID])
+        stored = spans.layout[:, LENGTH]
+        self._firsts, self._kept = _crop(stored, seats.spread(facts[PART]), options)
+        if window_widths:
+            widths = seats.largest(seats.spread(np.take(window_widths, facts[SOURCE_ID]), min(window_widths)))
+        else:
+            widths = padding.widths(seats.largest(self._kept) - shift)
+        self._lengths = (self._kept - shift).clip(0, np.repeat(widths, seats.sizes))
+        self._gaps = gaps = Gaps(self._lengths, widths, seats, left=padding.left)
+        self._origins = self._firsts - gaps.before
+        """For each seat, the token of its sample that lies in the first column."""
+        self._ids_at = spans.layout[:, IDS_AT] + self._origins * spans.item_bytes
+        tokens_cut = stored - self._kept if options.max_length else np.zeros_like(stored)
+        self._closing_ids = spans.closing_ids(tokens_cut > 0, content.closing_ids)
 
-        is_full = count == num_rows and num_tokens.min() >= width + self._shift
-        lengths = width if is_full else with_fillers(np.minimum(num_tokens - self._shift, width), num_rows, 0)
-        start = first
-        if self._padding.left and not isinstance(lengths, int):
-            start = lengths[:count] - width + (0 if first is None else first)
-        tokens = _with_filler_rows(spans.ids(start, width + 1), num_rows)
-        rows_cut, tokens_cut = self._close_cut_rows(tokens, spans, num_tokens)
+        self._has_targets = bool((spans.layout[:, TARGETS_AT] != ABSENT).any())
+        self._has_mask = not window_widths if shift else not options.separates_documents
+        self._boundaries = None
+        if options.separates_documents:
+            self._boundaries = Boundaries(spans, self._firsts, self._lengths, gaps, seats, options)
+        names = (*options.extra_keys, *(("sample_mask", "source_id") if shift else ()))
+        self._row_keys = seats.row_keys(facts, names).items()
+        self.tally = Tally(seats.edges, seats.spread(facts[SOURCE_ID], -1), self._lengths, gaps.seat_widths, tokens_cut)
+        has_batch_keys = "cu_seq_lens" in options.extra_keys or (options.separates_documents and not shift)
+        self.is_even = not (has_batch_keys or content.teacher or np.ptp(widths) or np.ptp(seats.sizes))
 
-        inputs, labels = tokens[:, :-1], tokens[:, 1:] if self._shift else tokens[:, :-1]
-        has_targets, untrained = self._has_targets and spans.has(TARGETS_AT).any(), 0
-        if not is_full or has_targets or self._separates:
-            labels = labels.astype(self._signed, order="C")
-        if not isinstance(lengths, int):
-            inputs = inputs.astype(self._signed, order="C")
-            self._padding.fill(inputs, lengths, self._padding.pad_id)
-            # After padding on the left, the model would learn a row's first token from it.
-            is_first_lost = self._padding.left and not self._shift and (lengths > 0) & (lengths < width)
-            self._padding.fill(labels, lengths - is_first_lost, IGNORE_INDEX)
-        if has_targets:
-            flags = _with_filler_rows(spans.flags(TARGETS_AT, start, width + 1, default=True), num_rows)
-            np.copyto(labels, IGNORE_INDEX, where=~(flags[:, 1:] if self._shift else flags[:, :-1]))
-            untrained = int((labels[:count, not self._shift :] == IGNORE_INDEX).all(axis=1).sum())
+    def batch(self, first: int, stop: int) -> Batch:
+        gaps, types, rows = self._gaps, self._types, slice(self._edges[first], self._edges[stop])
+        width = gaps.widths[first]
+        tokens = self._spans.ids(self._ids_at[rows], width + self._shift)
+        if self._closing_ids is not None:
+            close_rows(tokens, self._closing_ids[rows])
+        inputs, labels = tokens[:, :width].astype(types.ids), tokens[:, -width:].astype(types.ids)
+        if longest_gap := max(gaps.longest[first:stop]):
+            gaps.fill(rows, longest_gap, (inputs, self._padding.pad_id), (labels, IGNORE_INDEX))
+            if self._padding.left and not self._shift:  # The model would learn a row's first token from the padding.
+                padded = np.flatnonzero(gaps.before[rows] % width)
+                labels[padded, gaps.before[rows][padded]] = IGNORE_INDEX
+        if self._has_targets:
+            self._keep_targets(rows, labels)
 
         batch: Batch = {"input_ids": inputs}
         if self._has_mask:
-            batch["attention_mask"] = self._padding.mask(np.broadcast_to(lengths, num_rows), width)
+            batch["attention_mask"] = gaps.mask(rows, width, types.mask)
         batch["targets" if self._shift else "labels"] = labels
-        if self._separates:
-            starts = _with_filler_rows(spans.flags(STARTS_AT, start, width + 1, default=False), num_rows)
-            batch.update(self._separate(starts, lengths, labels))
-        if info := self._content.teacher:
-            zeros = np.zeros(count, np.int64)
-            firsts, columns = zeros if first is None else first, zeros + (0 if start is None else -start)
-            counts = np.minimum(num_tokens - 1, width)
-            batch.update(
-                teacher_keys(spans.taught, firsts, counts, columns + firsts, labels.shape, info, narrow=self._narrow)
-            )
-        batch.update(row_keys(facts, num_rows, self._row_keys))
-        real = lengths if isinstance(lengths, int) else lengths[:count]
-        return batch, Tally(facts[SOURCE_ID], real, width, num_rows - count, rows_cut, tokens_cut, untrained)
+        if self._boundaries:
+            batch.update(self._boundaries.keys(first, stop, labels))
+        if self._teacher:
+            taught = self._spans.taught[self._row_edges[first] : self._row_edges[stop]]
+            places = self._firsts[rows], np.minimum(self._kept[rows] - 1, width), gaps.before[rows]
+            batch.update(teacher_keys(taught, *places, labels.shape, self._teacher, narrow=self._narrow))
+        for name, values in self._row_keys:
+            batch[name] = values[rows]
+        return batch
 
-    def _crop(self, stored: Array, parts: Array) -> tuple[Array | None, Array]:
-        """The first token that each row takes of its sample, and how many."""
-        options = self._options
-        if options.seq_len:
-            first = (
-                parts % np.maximum(1, stored - options.seq_len) if options.random_offset else parts * options.seq_len
-            )
-            return first, np.minimum(stored - first, options.seq_len + 1)
-        return None, np.minimum(stored, options.max_length + self._shift) if options.max_length else stored
-
-    def _width(self, num_tokens: Array, source_ids: Array) -> int:
-        if len(self._widths):
-            return self._one_width or int(self._widths[source_ids].max(initial=self._widths.min()))
-        return self._padding.width(int(num_tokens.max(initial=0)) - self._shift)
-
-    def _close_cut_rows(self, tokens: Array, spans: Spans, num_tokens: Array) -> tuple[int, int]:
-        """A row that `max_length` cuts keeps its closing special token. Returns the rows and the tokens cut."""
-        if not self._options.max_length or not len(cut := np.flatnonzero(num_tokens < spans.lengths)):
-            return 0, 0
-        last_ids = spans.ids(spans.lengths - 1, 1)[cut, 0]
-        closes = np.isin(last_ids, self._content.closing_ids)
-        tokens[cut[closes], num_tokens[cut[0]] - 1] = last_ids[closes]
-        return len(cut), int((spans.lengths - num_tokens).sum())
-
-    def _separate(self, starts: Array, lengths: Array | int, labels: Array) -> Batch:
-        """The keys that keep attention inside a document. No target in `labels` is left to cross into another."""
-        width = labels.shape[1]
-        if self._shift:
-            labels.reshape(-1)[np.flatnonzero(starts[:, 1:])] = IGNORE_INDEX
-        opens = starts[:, :-1].copy()
-        if not isinstance(lengths, int):  # Padding is a sequence of its own.
-            self._padding.fill(opens, lengths, False)
-            opens[np.arange(len(opens)), (width - lengths if self._padding.left else lengths) % width] = True
-        opens[:, 0] = True
-        edges = [*opens.reshape(-1).nonzero()[0].tolist(), opens.size]
-        sizes = list(map(int.__sub__, edges[1:], edges))
-        keys: Batch = {}
-        if "position_ids" in self._options.extra_keys or not self._shift:
-            ramp = _ramp(width)
-            keys["position_ids"] = np.frombuffer(b"".join([ramp[:size] for size in sizes]), ramp.format).reshape(
-                labels.shape
-            )
-        if self._shift:
-            return (
-                {**keys, "cu_seq_lens": np.array(edges, np.int32)}
-                if "cu_seq_lens" in self._options.extra_keys
-                else keys
-            )
-        labels.reshape(-1)[edges[:-1]] = IGNORE_INDEX
-        for side in "qk":
-            keys[f"cu_seq_lens_{side}"], keys[f"max_length_{side}"] = np.array(edges, np.int32), max(sizes)
-        return {**keys, "use_cache": False}
+    def _keep_targets(self, rows: slice, labels: Array) -> None:
+        masks_at = self._spans.layout[rows, TARGETS_AT]
+        is_target = self._spans.bits(masks_at, self._origins[rows] + self._shift, labels.shape[1])
+        is_target[masks_at == ABSENT] = True
+        np.copyto(labels, IGNORE_INDEX, where=~is_target)
+        is_idle = (labels[:, not self._shift :] == IGNORE_INDEX).all(axis=1) & (self.tally.source_ids[rows] >= 0)
+        self.tally.without_targets += (np.flatnonzero(is_idle) + rows.start).tolist()
 
 
-def _with_filler_rows(matrix: Array, num_rows: int) -> Array:
-    return matrix if len(matrix) == num_rows else np.pad(matrix, ((0, num_rows - len(matrix)), (0, 0)))
-
-
-@functools.lru_cache(maxsize=16)
-def _ramp(width: int) -> memoryview:
-    return np.arange(width, dtype=np.uint16 if width <= 1 << 16 else np.int32).data
+def _crop(stored: Array, parts: Array, options: Options) -> tuple[Array, Array]:
+    """The first token that each row takes of its sample, and how many."""
+    if seq_len := options.seq_len:
+        firsts = parts % np.maximum(1, stored - seq_len) if options.random_offset else parts * seq_len
+        return firsts, np.minimum(stored - firsts, seq_len + 1)
+    most = options.max_length and options.max_length + (options.layout == "shifted")
+    return np.zeros_like(stored), stored.clip(0, most)

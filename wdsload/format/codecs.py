@@ -5,6 +5,7 @@ import threading
 import zlib
 from collections.abc import Sequence
 
+import numpy as np
 import zstandard
 
 from wdsload.format.tar import END_OF_ARCHIVE
@@ -38,7 +39,7 @@ class Codec:
 
     def decompress_into(self, stored: Buffer, room: memoryview) -> None:
         """The same, into a buffer of the block's size."""
-        room[:] = stored[: len(room)]
+        np.frombuffer(room, np.uint8)[:] = np.frombuffer(stored, np.uint8, len(room))  # NumPy lets go of the GIL.
 
 
 class Gzip(Codec):
@@ -102,7 +103,7 @@ class Zstd(Codec):
         return self.compress(END_OF_ARCHIVE)
 
     def decompress(self, stored: Buffer, decoded_bytes: int) -> bytes:
-        return self._contexts.decompressor.decompress(self._frame(stored, decoded_bytes))
+        return self._contexts.decompressor.decompress(self._frame(stored, decoded_bytes), allow_extra_data=True)
 
     def decompress_into(self, stored: Buffer, room: memoryview) -> None:
         if self._contexts.decompressor.stream_reader(self._frame(stored, len(room))).readinto(room) != len(room):

@@ -2,22 +2,18 @@
 
 import contextlib
 import functools
-import struct
 import threading
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cachetools
-import msgspec
 import numpy as np
-import zstandard
 
 from wdsload.arrays import Array
 from wdsload.errors import DataError, NotFoundError
+from wdsload.format.blocks import PARSE_ERRORS, Block
 from wdsload.format.codecs import CODECS, Buffer
-from wdsload.format.index import BlockTable, block_checksum, decode_block_table, decode_columns
-from wdsload.format.kinds import DECODERS
+from wdsload.format.index import BlockTable, decode_block_table, decode_columns
 from wdsload.format.manifest import (
     MANIFEST_NAME,
     MAX_MANIFEST_BYTES,
@@ -28,16 +24,12 @@ from wdsload.format.manifest import (
     decode_manifest,
     digest,
 )
-from wdsload.format.samples import Wanted
 from wdsload.format.tokenizer import Tokenizer, stored_tokenizer
 from wdsload.format.tokens import last_window_length
 from wdsload.storage import Extent, Store
-from wdsload.storage.local import LocalStore
 
 BLOCK_TABLE_CACHE_BYTES = 96 << 20
 SAMPLE_INDEX_CACHE_BYTES = 1 << 30
-
-PARSE_ERRORS = (ValueError, LookupError, TypeError, zstandard.ZstdError, zlib.error, struct.error, msgspec.DecodeError)
 
 
 class IndexCache:
@@ -45,7 +37,7 @@ class IndexCache:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.tables: cachetools.LRUCache[str, BlockTable] = cachetools.LRUCache(
+        self.tables: cachetools.FIFOCache[str, BlockTable] = cachetools.FIFOCache(
             BLOCK_TABLE_CACHE_BYTES, lambda table: min(table.nbytes + 1024, BLOCK_TABLE_CACHE_BYTES)
         )
         self.columns: cachetools.LRUCache[tuple[str, str], Array] = cachetools.LRUCache(
@@ -96,14 +88,15 @@ class Dataset:
         return self._read_span(file.path, file.size_bytes, span, "its content")
 
     def block_table(self, shard: Shard) -> BlockTable:
+        try:
+            return self.cache.tables[shard.checksum]  # A FIFO cache is not changed by a look-up, so it needs no lock.
+        except KeyError:
+            pass
+        frame = self._read_index(shard, shard.block_index)
+        with self.parsing(shard, "its index"):
+            table = decode_block_table(frame, shard)
         with self.cache.lock:
-            table = self.cache.tables.get(shard.checksum)
-        if table is None:
-            frame = self._read_index(shard, shard.block_index)
-            with self.parsing(shard, "its index"):
-                table = decode_block_table(frame, shard)
-            with self.cache.lock:
-                self.cache.tables[shard.checksum] = table
+            self.cache.tables[shard.checksum] = table
         return table
 
     def column(self, shard: Shard, name: str) -> Array:
@@ -133,52 +126,33 @@ class Dataset:
                 raise ValueError("it counts other rows than the manifest")
         return columns
 
-    def read_blocks(self, shard: Shard, table: BlockTable, first: int, count: int = 1) -> list[Buffer]:
-        """The stored bytes of adjacent blocks, in one read, each held against its checksum in the index."""
-        starts = table.byte_starts[first : first + count + 1].tolist()
-
-        def check(at: int, stored: Buffer) -> None:
-            self._check_block(shard, table, first + at, stored)
-
-        return self.store.read_parts(Extent(shard.path, shard.size_bytes, shard.checksum, starts), check)
-
-    def read_scattered(self, shard: Shard, table: BlockTable, blocks: list[int]) -> Sequence[Buffer]:
-        """The same for any blocks of a shard."""
-        if not isinstance(self.store, LocalStore):
-            return [self.read_blocks(shard, table, block)[0] for block in blocks]
-        start_of = table.byte_starts.item
-        parts = self.store.read_ranges(
-            shard.path, shard.size_bytes, [(start_of(at), start_of(at + 1)) for at in blocks]
-        )
-        for block, stored in zip(blocks, parts, strict=True):
-            self._check_block(shard, table, block, stored)
-        return parts
-
-    def _check_block(self, shard: Shard, table: BlockTable, block: int, stored: Buffer) -> None:
-        if block_checksum(stored) != table.checksums.item(block):
-            raise self.damaged(shard.path, f"block {block} fails its checksum")
-
-    def decompress(self, stored: Buffer, table: BlockTable, block: int) -> bytes:
-        """A block's tar bytes. Call it under `parsing`."""
-        decoded_bytes = table.decoded_bytes.item(block)
-        data = self.codec.decompress(stored, decoded_bytes)
-        if len(data) != decoded_bytes:
-            raise ValueError("it has another size than the index says")
-        return data
-
-    def samples(self, shard: Shard, table: BlockTable, block: int, stored: Buffer, wanted: Wanted) -> list[Any]:
-        """The decoded samples of a block."""
-        with self.parsing(shard, f"block {block}"):
-            samples = DECODERS[self.content.kind](self.decompress(stored, table, block), shard, self.content, wanted)
-            table.check_count(block, len(samples))
-        return samples
-
-    def stored_blocks(self, shard: Shard) -> Iterator[Buffer]:
-        """Each block of a shard in stored order, read some megabytes at a time."""
+    def block(self, shard: Shard, number: int) -> Block:
         table = self.block_table(shard)
-        per_read = max(1, (4 << 20) * shard.num_blocks // shard.decoded_bytes)
-        for first in range(0, shard.num_blocks, per_read):
-            yield from self.read_blocks(shard, table, first, per_read)
+        start, decoded_bytes = table.byte_starts.item(number), table.decoded_bytes.item(number)
+        stored_bytes = table.byte_starts.item(number + 1) - start
+        count = table.sample_starts.item(number + 1) - table.sample_starts.item(number)
+        return Block(self, shard, number, start, stored_bytes, decoded_bytes, count, table.checksums.item(number))
+
+    def read_block(self, block: Block) -> Buffer:
+        """A block's stored bytes, checked."""
+        shard = block.shard
+        return self.store.read_part(
+            shard.path, shard.size_bytes, shard.checksum, block.offset_bytes, block.stored_bytes, block.check
+        )
+
+    def read_blocks(self, blocks: Sequence[Block]) -> list[Buffer]:
+        """The same for adjacent blocks of a shard, in one read."""
+        shard = blocks[0].shard
+        bounds = [blocks[0].offset_bytes, *(block.offset_bytes + block.stored_bytes for block in blocks)]
+        extent = Extent(shard.path, shard.size_bytes, shard.checksum, bounds)
+        return self.store.read_parts(extent, lambda at, stored: blocks[at].check(stored))
+
+    def stored_blocks(self, shard: Shard) -> Iterator[tuple[Block, Buffer]]:
+        """Each block of a shard in stored order, read some megabytes at a time."""
+        numbers, per_read = range(shard.num_blocks), max(1, (4 << 20) * shard.num_blocks // shard.decoded_bytes)
+        for first in numbers[::per_read]:
+            blocks = [self.block(shard, number) for number in numbers[first : first + per_read]]
+            yield from zip(blocks, self.read_blocks(blocks), strict=True)
 
     def sample_lengths(self, shard: Shard) -> Array:
         """The tokens of each window or document."""
@@ -193,10 +167,7 @@ class Dataset:
         try:
             yield
         except PARSE_ERRORS as error:
-            raise self.unreadable(shard, what, error) from None
-
-    def unreadable(self, shard: Shard, what: str, error: Exception) -> DataError:
-        return self.damaged(shard.path, f"{what} cannot be read: {error}")
+            raise self.damaged(shard.path, f"{what} cannot be read: {error}") from None
 
     def damaged(self, path: str, problem: str) -> DataError:
         return DataError(
@@ -210,9 +181,8 @@ class Dataset:
         return self._read_span(path, last.offset_bytes + last.size_bytes, span, "its index")
 
     def _read_span(self, path: str, file_bytes: int, span: Span, what: str) -> bytes:
-        def check(_: int, data: Buffer) -> None:
+        def check(data: Buffer) -> None:
             if digest(bytes(data)) != span.checksum:
                 raise self.damaged(path, f"{what} fails its checksum")
 
-        bounds = [span.offset_bytes, span.offset_bytes + span.size_bytes]
-        return bytes(self.store.read_parts(Extent(path, file_bytes, span.checksum, bounds), check)[0])
+        return bytes(self.store.read_part(path, file_bytes, span.checksum, span.offset_bytes, span.size_bytes, check))

@@ -57,10 +57,6 @@ class BlockTable:
     decoded_bytes: Array
     checksums: Array
 
-    def check_count(self, block: int, num_samples: int) -> None:
-        if num_samples != self.sample_starts.item(block + 1) - self.sample_starts.item(block):
-            raise ValueError("it holds other samples than the index says")
-
     @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in vars(self).values())

@@ -1,9 +1,9 @@
 """Pages of question-answer pairs: `KEY.mp`, and `KEY.tokens.npy` when they are tokenized."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -20,9 +20,6 @@ NO_PAGE_ID = -(1 << 63)
 LOWEST_PAGE_ID = -(1 << 62)
 """Ids below this are kept free, for the pages whose own id cannot serve."""
 
-Pair = tuple[Any, Any, int]
-"""A decoded row: question and answer, as the bytes of their ids or as text, and the page's own id."""
-
 
 @dataclass(frozen=True)
 class Page:
@@ -32,14 +29,30 @@ class Page:
     answers: list[str]
 
 
-class _StoredPage(msgspec.Struct, gc=False):
+class StoredPage(msgspec.Struct, gc=False):
+    """A page's record. It holds texts, or else `lengths`: of its first question, its first answer and so on."""
+
     id: int | str | None
-    lengths: list[int] = []
-    questions: list[str] = []
-    answers: list[str] = []
+    lengths: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
+    questions: tuple[str, ...] = ()
+    answers: tuple[str, ...] = ()
+    ids: bytes = b""
+    """The bytes of those texts' ids, from the page's other member."""
+
+    @property
+    def num_pairs(self) -> int:
+        return len(self.questions) or len(self.lengths) // 2
+
+    def pairs(self) -> Iterator[tuple[Any, Any]]:
+        """Each question and its answer, as text or as the bytes of their ids."""
+        if not self.lengths:
+            return zip(self.questions, self.answers, strict=True)
+        edges = offsets(self.lengths) * (len(self.ids) // max(1, sum(self.lengths)))
+        texts = [self.ids[start:stop] for start, stop in itertools.pairwise(edges.tolist())]
+        return zip(texts[0::2], texts[1::2], strict=True)
 
 
-_decode_page = msgspec.msgpack.Decoder(_StoredPage).decode
+_decode_page = msgspec.msgpack.Decoder(StoredPage).decode
 
 
 def usable_id(page_id: int | str | None) -> int:
@@ -76,25 +89,17 @@ def encode(pages: Sequence[Page], language: str | None, runs: Runs | None) -> Sa
     )
 
 
-def decode(block: bytes, shard: Shard, content: Content, wanted: Wanted) -> list[tuple[Pair, ...]]:
+def decode(block: bytes, shard: Shard, content: Content, wanted: Wanted) -> list[StoredPage]:
     if wanted.dtype is None:
-        pages = map(_decode_page, tar.unpack(block, 1, {0: 0})[0])
-        return [tuple(zip(page.questions, page.answers, itertools.repeat(usable_id(page.id)))) for page in pages]
+        return list(map(_decode_page, tar.unpack(block, 1, {0: 0})[0]))
     item_bytes = np.dtype(wanted.dtype).itemsize
     payloads, records = tar.unpack(block, 2, {0: npy.HEADER_BYTES, 1: 0})
-    ids, stored = b"".join(convert_ids(payloads, block, item_bytes)), list(map(_decode_page, records))
-    # All pairs of the block are cut at once. Tuples of bytes and numbers cost the garbage collector nothing.
-    lengths = itertools.chain.from_iterable([page.lengths for page in stored])
-    edges = (offsets(np.fromiter(lengths, np.int64)) * item_bytes).tolist()
-    if edges[-1] != len(ids):
-        raise ValueError("the lengths of its pages do not add up to their tokens")
-    texts, counts = (
-        [ids[start:stop] for start, stop in itertools.pairwise(edges)],
-        [len(p.lengths) // 2 for p in stored],
-    )
-    page_ids = itertools.chain.from_iterable(map(itertools.repeat, [usable_id(page.id) for page in stored], counts))
-    pairs = zip(texts[0::2], texts[1::2], page_ids, strict=True)
-    return [tuple(itertools.islice(pairs, count)) for count in counts]
+    pages = list(map(_decode_page, records))
+    for page, ids in zip(pages, convert_ids(payloads, block, item_bytes), strict=True):
+        if sum(page.lengths) * item_bytes != len(ids):
+            raise ValueError("the lengths of a page do not add up to its tokens")
+        page.ids = ids
+    return pages
 
 
 def _storable(page_id: int | str | None) -> int | str | None:

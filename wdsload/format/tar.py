@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array
+from wdsload.arrays import Array, offsets
 
 RECORD_BYTES = 512
 END_OF_ARCHIVE = bytes(2 * RECORD_BYTES)
@@ -17,9 +17,9 @@ KEY_DIGITS = 12
 
 _SIZE = slice(124, 135)
 _CHECKSUM = slice(148, 154)
+_MAGIC_WORD = 256 // 8
 _MAGIC = int.from_bytes(b"\0ustar\x000", "little")
 _OCTAL_PLACES = 8 ** np.arange(10, -1, -1)
-_FEW_SAMPLES = 4
 _PADDING = [bytes(-size % RECORD_BYTES) for size in range(RECORD_BYTES)]
 
 Payloads = Array | Sequence[bytes]
@@ -72,10 +72,7 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int]) -> list[Seq
         step = 2 * len(skips)
         if all(fields[at::step].count(fields[at]) == num_samples for at in range(0, step, 2)):
             return [fields[at::step] for at in range(1, step, 2)]
-    bounds = None
-    if num_samples > _FEW_SAMPLES and not len(block) % RECORD_BYTES:
-        bounds = payload_bounds(np.frombuffer(block, np.uint8).reshape(-1, RECORD_BYTES))
-    starts, stops = payload_spans(block) if bounds is None else bounds.tolist()
+    starts, stops = payload_spans(block)
     if len(starts) % num_members:
         raise ValueError("it ends inside a sample")
     return [
@@ -87,15 +84,24 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int]) -> list[Seq
     ]
 
 
-def payload_bounds(records: Array) -> Array | None:
-    """`payload_spans` of a [records, 512] block with no loop, or None if a payload looks like a header."""
-    headers = np.flatnonzero(records[:, 256:264].view("<u8")[:, 0] == _MAGIC)
-    sizes = (records[headers, _SIZE] - ord("0")) @ _OCTAL_PLACES
-    ends = headers + (sizes + (2 * RECORD_BYTES - 1)) // RECORD_BYTES
-    if not len(ends) or headers[0] or ends[-1] != len(records) or (ends[:-1] != headers[1:]).any():
-        return None
-    starts = (headers + 1) * RECORD_BYTES
-    return np.array([starts, starts + sizes])
+def payload_bounds(buffer: Array, starts: Array, sizes: Array) -> tuple[Array, Array]:
+    """`payload_spans` of several blocks in a buffer at once, found by the magic word in their headers."""
+    if (sizes % RECORD_BYTES).any():
+        raise ValueError("it ends inside a member")
+    records, counts = buffer.reshape(-1, RECORD_BYTES), sizes // RECORD_BYTES
+    edges = offsets(counts)
+    numbers = (starts // RECORD_BYTES - edges[:-1]).repeat(counts) + np.arange(edges[-1])  # The blocks, end to end.
+    headers = np.flatnonzero(records.view("<u8")[:, _MAGIC_WORD][numbers] == _MAGIC)
+    payload_bytes = (records[numbers[headers], _SIZE] - ord("0")) @ _OCTAL_PLACES
+    if np.array_equal(offsets(member_bytes(payload_bytes) // RECORD_BYTES), np.append(headers, edges[-1])):
+        firsts = (numbers[headers] + 1) * RECORD_BYTES
+        return firsts, firsts + payload_bytes
+    # A payload looks like a header, or a block is damaged.
+    spans = [
+        np.add(payload_spans(buffer[at : at + size].tobytes()), at) for at, size in zip(starts, sizes, strict=True)
+    ]
+    firsts, lasts = np.concatenate(spans, axis=1)
+    return firsts, lasts
 
 
 def payload_spans(block: bytes) -> tuple[list[int], list[int]]:

@@ -21,6 +21,8 @@ Row = tuple[bytes, bytes | None, bytes | None, Any]
 LENGTH, IDS_AT, STARTS_AT, TARGETS_AT = range(LAYOUT_FIELDS := 4)
 """The layout of a sample that stays in its block: its number of tokens, and where its members' values start."""
 ABSENT = 0
+Form = tuple[tuple[str, ...], int | None]
+"""What some blocks share: the members of a sample, and its length if that is known without looking."""
 _FIELDS = {TOKENS: IDS_AT, STARTS: STARTS_AT, TARGETS: TARGETS_AT}
 
 
@@ -93,36 +95,33 @@ def convert_ids(payloads: Sequence[bytes], block: bytes, item_bytes: int) -> Seq
 
 def most_sample_bytes(length: int, item_bytes: int) -> int:
     """The tar bytes of a sample with both bit masks."""
-    return sum(map(tar.member_bytes, _payload_sizes((TOKENS, STARTS, TARGETS), length, item_bytes)))
+    return sum(_member_bytes(tuple(_FIELDS), length, item_bytes))
 
 
-def locate(block: Array, shard: Shard, item_bytes: int) -> Array:
-    """[samples, LAYOUT_FIELDS] for a block of tar bytes."""
-    bounds = tar.payload_bounds(block.reshape(-1, tar.RECORD_BYTES))
-    if bounds is None:
-        bounds = np.array(tar.payload_spans(block.tobytes()))
-    firsts, lasts = bounds.reshape(2, -1, len(shard.members))
-    layout = _layout(shard.members, firsts, (lasts[:, 0] - firsts[:, 0] - npy.HEADER_BYTES) // item_bytes)
-    if not 0 < min(lengths := layout[:, LENGTH].tolist()) <= max(lengths) <= shard.max_length:
-        raise ValueError("a sample is empty, or longer than the manifest says")
+def locate(buffer: Array, starts: Array, sizes: Array, counts: Array, form: Form, item_bytes: int) -> Array:
+    """[samples, LAYOUT_FIELDS] for some blocks in a buffer, given each one's start, size and number of samples."""
+    members, length = form
+    if (buffer[starts + (tar.RECORD_BYTES + npy.ITEM_SIZE_AT)] != ord("0") + item_bytes).any():
+        raise ValueError("its ids are not of the manifest's type")
+    layout = np.full((counts.sum(), LAYOUT_FIELDS), ABSENT, np.int64)
+    if length:
+        edges = offsets(_member_bytes(members, length, item_bytes))
+        if (sizes != counts * edges[-1]).any():
+            raise ValueError("it holds other samples than the index says")
+        firsts = (starts.repeat(counts) + ramps(counts) * edges[-1])[:, None] + (edges[:-1] + tar.RECORD_BYTES)
+        layout[:, LENGTH] = length
+    else:
+        firsts, lasts = (bounds.reshape(-1, len(members)) for bounds in tar.payload_bounds(buffer, starts, sizes))
+        if len(firsts) != len(layout) or (firsts[offsets(counts)[:-1], 0] != starts + tar.RECORD_BYTES).any():
+            raise ValueError("it holds other samples than the index says")
+        layout[:, LENGTH] = (lasts[:, 0] - firsts[:, 0] - npy.HEADER_BYTES) // item_bytes
+        if layout[:, LENGTH].min() < 1:
+            raise ValueError("a sample is empty")
+    for name, column in zip(members, firsts.T, strict=True):
+        layout[:, _FIELDS[name]] = column + npy.HEADER_BYTES
     return layout
 
 
-def locate_full_windows(members: tuple[str, ...], length: int, item_bytes: int, block_bytes: int) -> Array:
-    """The same for a block whose samples are known to have one length, without looking at it."""
-    edges = offsets(list(map(tar.member_bytes, _payload_sizes(members, length, item_bytes))))
-    if block_bytes % edges[-1]:
-        raise ValueError("it does not hold whole windows")
-    return _layout(members, np.arange(0, block_bytes, edges[-1])[:, None] + edges[:-1] + tar.RECORD_BYTES, length)
-
-
-def _payload_sizes(members: Sequence[str], length: int, item_bytes: int) -> list[int]:
-    return [npy.HEADER_BYTES + (length * item_bytes if name == TOKENS else -(-length // 8)) for name in members]
-
-
-def _layout(members: Sequence[str], payload_starts: Array, lengths: Array | int) -> Array:
-    layout = np.zeros((len(payload_starts), LAYOUT_FIELDS), np.int32)  # ABSENT
-    layout[:, LENGTH] = lengths
-    for name, starts in zip(members, (payload_starts + npy.HEADER_BYTES).T, strict=True):
-        layout[:, _FIELDS[name]] = starts
-    return layout
+def _member_bytes(members: Sequence[str], length: int, item_bytes: int) -> list[int]:
+    sizes = [length * item_bytes if name == TOKENS else -(-length // 8) for name in members]
+    return [tar.member_bytes(npy.HEADER_BYTES + size) for size in sizes]

@@ -1,16 +1,22 @@
 """Files on a local or mounted file system."""
 
 import os
+import resource
 import threading
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import BinaryIO
-
-import cachetools
 
 from wdsload.errors import NotFoundError, StorageError
 from wdsload.storage.store import Access, Buffer, Check, Extent, Parsed, Store, split_parts
 
-MAX_OPEN_FILES = 64
+MAX_OPEN_FILES = 1024
+
+
+def open_files_allowed() -> int:
+    """Enough for a file in each lane where the process's limit allows, which leaves most of that to the caller."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return MAX_OPEN_FILES if limit == resource.RLIM_INFINITY else min(MAX_OPEN_FILES, limit // 4)
 
 
 class _Descriptor:
@@ -31,7 +37,7 @@ class LocalStore(Store):
         self._root = os.path.abspath(os.path.expanduser(location.removeprefix("file://")))
 
     def _connect(self) -> None:
-        self._files: cachetools.FIFOCache[str, _Descriptor] = cachetools.FIFOCache(MAX_OPEN_FILES)
+        self._files: OrderedDict[str, _Descriptor] = OrderedDict()
         self._lock = threading.RLock()  # The garbage collector may call `close` while it is held.
 
     def close(self) -> None:
@@ -54,29 +60,31 @@ class LocalStore(Store):
             return parse(file.read(size))
 
     def read_parts(self, extent: Extent, check: Check) -> list[Buffer]:
-        path, file_bytes, _, bounds = extent
-        (data,) = self.read_ranges(path, file_bytes, [(bounds[0], bounds[-1])])
-        return split_parts(data, bounds, check)
+        path, file_bytes, identity, bounds = extent
+        return split_parts(
+            self.read_part(path, file_bytes, identity, bounds[0], bounds[-1] - bounds[0], len), bounds, check
+        )
 
-    def read_ranges(self, path: str, file_bytes: int, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-        """Unchecked `(start, stop)` ranges of one file."""
+    def read_part(
+        self, path: str, file_bytes: int, identity: str, start: int, size: int, check: Callable[[Buffer], object]
+    ) -> bytes:
         try:
-            file = self._descriptor(path, file_bytes)
-            parts = [os.pread(file.number, stop - start, start) for start, stop in ranges]
+            file = self._files.get(path) or self._open_file(path, file_bytes)
+            data = os.pread(file.number, size, start)
         except OSError as error:
             raise self._explain(path, error) from None
-        self.access.traffic.bytes_fetched += sum(map(len, parts))
-        return parts
+        self.access.traffic.bytes_fetched += len(data)
+        check(data)
+        return data
 
-    def _descriptor(self, path: str, file_bytes: int) -> _Descriptor:
-        try:
-            return self._files[path]  # A FIFO cache is not changed by a look-up, so this needs no lock.
-        except KeyError:
-            file = _Descriptor(os.open(self.file_name(path), os.O_RDONLY | os.O_NONBLOCK))
-            self._check_size(path, os.fstat(file.number).st_size, file_bytes)
-            with self._lock:
-                self._files[path] = file
-            return file
+    def _open_file(self, path: str, file_bytes: int) -> _Descriptor:
+        file = _Descriptor(os.open(self.file_name(path), os.O_RDONLY | os.O_NONBLOCK))
+        self._check_size(path, os.fstat(file.number).st_size, file_bytes)
+        with self._lock:
+            self._files[path] = file
+            if len(self._files) > self.access.max_open_files:
+                self._files.popitem(last=False)
+        return file
 
     def _explain(self, path: str, error: OSError) -> StorageError:
         if isinstance(error, FileNotFoundError | NotADirectoryError):

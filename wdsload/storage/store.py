@@ -31,13 +31,14 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Access:
-    """How remote data is reached."""
+    """How data is reached."""
 
     timeout_s: float = DEFAULT_TIMEOUT_S
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     cache_dir: str | None = None
     cache_bytes: int | None = None
     traffic: Traffic = field(default_factory=Traffic)
+    max_open_files: int = 64
 
 
 class Extent(NamedTuple):
@@ -106,6 +107,12 @@ class Store(ABC):
     @abstractmethod
     def read_parts(self, extent: Extent, check: Check) -> list[Buffer]:
         """The parts of an extent, each checked."""
+
+    def read_part(
+        self, path: str, file_bytes: int, identity: str, start: int, size: int, check: Callable[[Buffer], object]
+    ) -> Buffer:
+        """An extent of one part."""
+        return self.read_parts(Extent(path, file_bytes, identity, [start, start + size]), lambda _, got: check(got))[0]
 
     def _check_size(self, path: str, found_bytes: int, expected_bytes: int) -> None:
         if found_bytes != expected_bytes:

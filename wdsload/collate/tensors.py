@@ -1,0 +1,53 @@
+"""The last step of a batch: its types, and from arrays to tensors."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wdsload.arrays import Array
+from wdsload.collate.rows import Batch
+from wdsload.extras import require
+
+Maker = Callable[[Array], Any]
+
+_KEPT = {"sample_mask": "bool", "cu_seq_lens": "int32", "cu_seq_lens_q": "int32", "cu_seq_lens_k": "int32"}
+
+
+class Types(NamedTuple):
+    ids: np.dtype[Any]
+    mask: np.dtype[Any]
+
+
+def working_types(item_bytes: int, *, narrow: bool) -> Types:
+    """What goes to a device stays narrow until it is there. All else is made in its final type."""
+    return Types(np.dtype(np.int32 if narrow and item_bytes == 2 else np.int64), np.dtype(bool if narrow else np.int64))
+
+
+def final_dtype(key: str, array: Array) -> str:
+    return _KEPT.get(key) or ("float32" if array.dtype.kind == "f" else "int64")
+
+
+def tensor_maker(tensors: str) -> Maker:
+    if tensors == "numpy":
+        return np.asarray
+    make: Maker = require("torch", "torch", 'tensors="torch" (the default; "numpy" does not)').from_numpy
+    return make
+
+
+def to_tensors(batch: Batch, make: Maker) -> Batch:
+    for key, value in batch.items():
+        if type(value) is np.ndarray:
+            batch[key] = make(value)
+    return batch
+
+
+def split(batch: Batch, count: int, make: Maker, *, squeeze: bool) -> Iterator[Batch]:
+    """`count` equal parts of a batch, as tensors. With `squeeze`, each is one row without its first dimension."""
+    if squeeze:
+        columns = [array if array.ndim > 1 else np.nditer(array, op_flags=[["readwrite"]]) for array in batch.values()]
+    else:
+        columns = [array.reshape(count, -1, *array.shape[1:]) for array in batch.values()]
+    parts = zip(*[map(make, column) for column in columns], strict=True)
+    return map(dict, map(zip, itertools.repeat(tuple(batch)), parts))

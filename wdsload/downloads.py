@@ -1,0 +1,78 @@
+"""Remote blocks, requested side by side and ahead of need, with neighbours joined into one request."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import msgspec
+
+from wdsload.catalog import MAX_REQUESTS
+from wdsload.format.blocks import Block
+from wdsload.format.codecs import Buffer
+from wdsload.threads import shut_down
+
+REQUESTED_AHEAD_BYTES = 24 << 20
+JOINED_AHEAD_BYTES = 64 << 20
+"""How far ahead a block may be fetched along with a neighbour that is needed sooner."""
+MAX_REQUEST_BYTES = 2 << 20
+
+
+class Download(msgspec.Struct, gc=False):
+    id: int
+    block: Block
+    request: Future[list[Buffer]] | None = None
+    part: int = 0
+
+    def wait(self) -> Buffer:
+        assert self.request
+        return self.request.result()[self.part]
+
+
+class Downloads:
+    """Only `Download.wait` may be called from another thread than the consumer's."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(MAX_REQUESTS, "wdsload-fetch")
+        self._unrequested: deque[Download] = deque()
+        self._joinable: dict[int, Download] = {}
+        self._requested_bytes = self._known_bytes = 0
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether knowing more of the order would let it join more requests."""
+        return self._known_bytes < JOINED_AHEAD_BYTES
+
+    def expect(self, block_id: int, block: Block) -> Download:
+        """Blocks must be expected in order of need. Neighbours have consecutive ids."""
+        self._unrequested.append(download := Download(block_id, block))
+        self._joinable.setdefault(block_id, download)
+        self._known_bytes += block.stored_bytes
+        return download
+
+    def start(self) -> None:
+        """Set going whatever the limit allows."""
+        while self._unrequested and self._requested_bytes < REQUESTED_AHEAD_BYTES:
+            download = self._unrequested.popleft()
+            self._requested_bytes += download.block.stored_bytes
+            if not download.request:
+                self._request(download)
+
+    def forget(self, stored_bytes: int) -> None:
+        """So many bytes have been used."""
+        self._requested_bytes -= stored_bytes
+        self._known_bytes -= stored_bytes
+
+    def close(self) -> None:
+        shut_down(self._pool)
+
+    def _request(self, download: Download) -> None:
+        if self._joinable.get(download.id) is download:
+            del self._joinable[download.id]
+        run, size_bytes = deque([download]), download.block.stored_bytes
+        for direction, add in ((1, run.append), (-1, run.appendleft)):
+            block_id = download.id + direction
+            while size_bytes < MAX_REQUEST_BYTES and (neighbour := self._joinable.pop(block_id, None)):
+                add(neighbour)
+                block_id, size_bytes = block_id + direction, size_bytes + neighbour.block.stored_bytes
+        request = self._pool.submit(download.block.dataset.read_blocks, [joined.block for joined in run])
+        for part, joined in enumerate(run):
+            joined.request, joined.part = request, part
