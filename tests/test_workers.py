@@ -141,11 +141,14 @@ def test_threads_files_and_workers_end_with_the_loop(data, num_workers):
 
 
 @needs_proc
-def test_open_files_stay_bounded_for_any_number_of_shards(tmp_path, small_blocks):
+def test_open_files_stay_bounded_for_any_number_of_shards(tmp_path, small_blocks, monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (256, 256))
     counting_windows(tmp_path, 1500, shard_size=1)
     before = len(os.listdir("/proc/self/fd"))
     assert len(list(tmp_path.iterdir())) > 250
     assert max(len(os.listdir("/proc/self/fd")) for _ in load(tmp_path, 16)) < before + 80
+    several = load(dict.fromkeys("abc", tmp_path), 16)
+    assert max(len(os.listdir("/proc/self/fd")) for _ in several) < before + 80
 
 
 def test_ctrl_c_ends_the_process_and_its_workers(data):

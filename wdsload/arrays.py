@@ -44,3 +44,18 @@ def among(values: Array, ordered: Array) -> Array:
         return np.zeros(len(values), bool)
     found: Array = ordered.take(ordered.searchsorted(values), mode="clip") == values
     return found
+
+
+def distinct(values: Array) -> tuple[Array, Array]:
+    """`np.unique` with its inverse, which sorts only one of each run of equal values."""
+    firsts, lengths = runs(values)
+    found, inverse = np.unique(values[firsts], return_inverse=True)
+    return found, inverse.repeat(lengths)
+
+
+def runs(values: Array) -> tuple[Array, Array]:
+    """The start and the length of each run of equal values: [7, 7, 7, 4, 4] gives [0, 3] and [3, 2]."""
+    edges = np.ones(len(values) + 1, bool)
+    np.not_equal(values[1:], values[:-1], out=edges[1:-1])
+    starts = np.flatnonzero(edges)
+    return starts[:-1], np.diff(starts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wdsload.arrays import Array, among, offsets
+from wdsload.arrays import Array, among, offsets, runs
 from wdsload.catalog import Catalog
 from wdsload.collate.rows import FIELDS, PART, SAMPLE, SAMPLE_ID, SHARD, SOURCE_ID
 from wdsload.order.permutation import hashes
@@ -70,21 +70,26 @@ def _grouped(steps: Iterable[Step], chunk_rows: int) -> Iterator[list[Step]]:
 def _locate(steps: list[Step], locator: Locator, catalog: Catalog) -> Chunk:
     step_rows, cursors = zip(*steps, strict=True)
     source, draw, pair = np.concatenate(step_rows).T.copy()
+    repeats = None
+    if pair.any():  # The pairs of a page lie in one place.
+        firsts, repeats = runs(draw * (source.max() + 1) + source)
+        source, draw = source[firsts], draw[firsts]
     places = locator.locate(source, draw)
-    sample, piece = catalog.samples_and_pieces(places.shard, places.position)
+    sample, part = catalog.samples_and_pieces(places.shard, places.position)
     first_sample, _ = catalog.samples_and_pieces(places.shard, places.block_start)
-    part = piece + pair
     if catalog.options.random_offset:
         part = (hashes(places.position, places.key) >> np.uint64(1)).view(np.int64)
     facts = np.empty((FIELDS, len(draw)), np.int64)
-    facts[SOURCE_ID], facts[SAMPLE_ID] = (
-        catalog.source_ids[places.shard],
-        catalog.first_ids[places.shard] + places.position,
-    )
+    facts[SOURCE_ID] = catalog.source_ids[places.shard]
+    facts[SAMPLE_ID] = catalog.first_ids[places.shard] + places.position
     facts[PART], facts[SHARD], facts[SAMPLE] = part, places.shard, sample
-    edges = offsets(list(map(len, step_rows))).tolist()
     blocks, block_of_row = np.unique((places.shard << BLOCK_BITS) + places.block, return_inverse=True)
-    return Chunk(list(cursors), edges, blocks, block_of_row, sample - first_sample, facts)
+    samples = sample - first_sample
+    if repeats is not None:
+        facts, block_of_row, samples = (values.repeat(repeats, axis=-1) for values in (facts, block_of_row, samples))
+        facts[PART] = pair
+    edges = offsets(list(map(len, step_rows))).tolist()
+    return Chunk(list(cursors), edges, blocks, block_of_row, samples, facts)
 
 
 def _schedule(chunk: Chunk, held: Array, needed_next: Array) -> Array:

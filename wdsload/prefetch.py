@@ -4,9 +4,13 @@ The threads run as little Python as they can. Each hand-over of the GIL costs mo
 left to the consumer's thread.
 """
 
+import functools
+import itertools
+import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any
 
 from wdsload.catalog import Catalog
@@ -23,15 +27,22 @@ DECODED_AHEAD_BYTES = 20 << 20
 _Load = tuple[Block, Download | None]
 
 
+@dataclass
+class _Task:
+    blocks: list[Block]
+    run: Callable[[], list[Any]]
+    future: Future[list[Any]]
+
+
 class Prefetcher:
     """Takes block ids in order of need, and hands the decoded blocks back in that order."""
 
     def __init__(self, catalog: Catalog, shelf: Shelf) -> None:
         self._catalog, self._shelf = catalog, shelf
-        self._decoders = ThreadPoolExecutor(min(MAX_DECODE_THREADS, available_cores()), "wdsload-decode")
+        self._decoders = ThreadPoolExecutor(min(MAX_DECODE_THREADS, max(1, available_cores() - 1)), "wdsload-decode")
         self._downloads = Downloads() if catalog.remote else None
         self._waiting: deque[_Load] = deque()
-        self._tasks: deque[tuple[Future[list[Any]], list[Block]]] = deque()
+        self._tasks: deque[_Task] = deque()
         self._blocks: list[Block] = []
         self._decoded: list[Any] = []
         self._decoding_bytes = 0
@@ -40,24 +51,32 @@ class Prefetcher:
     def wants_more(self) -> bool:
         return self._downloads is not None and self._downloads.wants_more
 
+    @property
+    def reach(self) -> float:
+        """How many blocks can be taken without waiting for the network."""
+        if not self._downloads:
+            return math.inf
+        done = itertools.takewhile(lambda task: task.future.done(), self._tasks)
+        return len(self._blocks) + sum([len(task.blocks) for task in done])
+
     def expect(self, block_ids: Iterable[int]) -> None:
         catalog, downloads = self._catalog, self._downloads
         for block_id in block_ids:
             shard, number = divmod(block_id, 1 << BLOCK_BITS)
             block = catalog.dataset(shard).block(catalog.shards[shard], number)
-            self._waiting.append((block, downloads and downloads.expect(block_id, block)))
+            self._waiting.append((block, downloads.expect(block_id, block) if downloads else None))
 
-    def take(self, count: int) -> list[Any]:
+    def take(self, count: int) -> list[int]:
         """The next blocks, as the shelf knows them."""
         while len(self._blocks) < count:
-            self.start()
-            task, blocks = self._tasks.popleft()
-            self._decoded += task.result()
+            if len(self._blocks) + sum([len(task.blocks) for task in self._tasks]) < count:
+                self.start()
+            blocks = self._tasks[0].blocks
+            self._decoded += self._first_result()
             self._blocks += blocks
             self._decoding_bytes -= sum([block.decoded_bytes for block in blocks])
             if self._downloads:
                 self._downloads.forget(sum([block.stored_bytes for block in blocks]))
-        self.start()
         blocks, decoded = self._blocks[:count], self._decoded[:count]
         del self._blocks[:count], self._decoded[:count]
         return self._shelf.admit(blocks, decoded)
@@ -66,10 +85,10 @@ class Prefetcher:
         """Set going whatever the limits allow."""
         if self._downloads:
             self._downloads.start()
-        while self._decoding_bytes < DECODED_AHEAD_BYTES and (loads := self._next_task()):
-            blocks = [block for block, _ in loads]
-            rooms = self._shelf.reserve(len(loads), lambda: wait([task for task, _ in self._tasks]))
-            self._tasks.append((self._decoders.submit(self._decode, loads, rooms), blocks))
+        while self._decoding_bytes < DECODED_AHEAD_BYTES and (loads := self._next_loads()):
+            rooms = self._shelf.reserve(len(loads), lambda: wait([task.future for task in self._tasks]))
+            run = functools.partial(self._decode, loads, rooms)
+            self._tasks.append(_Task([block for block, _ in loads], run, self._decoders.submit(run)))
 
     def close(self) -> None:
         """Call it after closing the catalog, which ends the reads that are under way."""
@@ -77,7 +96,17 @@ class Prefetcher:
             self._downloads.close()
         shut_down(self._decoders)
 
-    def _next_task(self) -> list[_Load]:
+    def _first_result(self) -> list[Any]:
+        """Instead of waiting, the consumer runs tasks that no thread has begun."""
+        for task in () if self._downloads else self._tasks:
+            if self._tasks[0].future.done():
+                break
+            if task.future.cancel():
+                task.future = Future()
+                task.future.set_result(task.run())
+        return self._tasks.popleft().future.result()
+
+    def _next_loads(self) -> list[_Load]:
         loads, limit = [], self._decoding_bytes + TASK_BYTES
         while self._waiting and self._decoding_bytes < limit:
             block, download = load = self._waiting[0]

@@ -5,13 +5,13 @@ import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from wdsload.catalog import Catalog
 from wdsload.chunks import Chunk
-from wdsload.collate.rows import Rows
+from wdsload.collate.rows import Bundle, Collator, Rows
 from wdsload.order.plan import Cursor
 from wdsload.prefetch import Prefetcher
 from wdsload.shelves import Shelf
@@ -21,16 +21,24 @@ MAX_CHUNKS_AHEAD = 16
 BUNDLE_BYTES, BUNDLE_ROWS = 16 << 20, 8192
 
 
+class Read(NamedTuple):
+    bundle: Bundle
+    rows: Rows
+    cursors: list[Cursor]
+    """After each step."""
+
+
 def read_bundles(
-    chunks: Iterator[Chunk], catalog: Catalog, shelf: Shelf, bytes_per_row: float
-) -> Generator[tuple[Rows, list[Cursor]], None, None]:
-    """The rows of some steps at a time, and the cursor after each step.
+    chunks: Iterator[Chunk], catalog: Catalog, shelf: Shelf, collate: Collator, bytes_per_row: float
+) -> Generator[Read, None, None]:
+    """Some steps at a time, ready to be cut into batches.
 
     All background work is set going from here, so none outlives this generator. It closes the catalog.
     """
     bundle_rows = min(BUNDLE_ROWS, BUNDLE_BYTES // bytes_per_row)
     prefetcher, planner = Prefetcher(catalog, shelf), ThreadPoolExecutor(1, "wdsload-plan")
-    held: dict[int, Any] = {}
+    held: dict[int, int] = {}
+    overdue: list[int] = []
     try:
         planned: Iterator[Chunk | None] = chunks
         if catalog.remote:  # Planning may wait for an index. Otherwise a thread would cost more than it saves.
@@ -45,8 +53,13 @@ def read_bundles(
                 prefetcher.expect(chunk.loads)
             if not queue:
                 return
-            prefetcher.start()
-            yield from _gather(queue.popleft(), prefetcher, shelf, held, bundle_rows)
+            for rows, cursors, done in _gather(queue.popleft(), prefetcher, shelf, held, bundle_rows):
+                bundle = collate(rows)
+                prefetcher.start()  # Not before: the threads would contend for the GIL with the work above.
+                yield Read(bundle, rows, cursors)
+                if catalog.options.device is not None:  # Its thread runs a step behind, and may still read these.
+                    done, overdue = overdue, done  # noqa: PLW2901
+                shelf.release(done)
     finally:
         catalog.close()
         shut_down(planner)
@@ -55,23 +68,23 @@ def read_bundles(
 
 
 def _gather(
-    chunk: Chunk, prefetcher: Prefetcher, shelf: Shelf, held: dict[int, Any], bundle_rows: float
-) -> Iterator[tuple[Rows, list[Cursor]]]:
+    chunk: Chunk, prefetcher: Prefetcher, shelf: Shelf, held: dict[int, int], bundle_rows: float
+) -> Iterator[tuple[Rows, list[Cursor], list[int]]]:
+    """For each bundle: its rows, its cursors, and the blocks that no later one needs."""
     edges, ids = chunk.edges, chunk.blocks.tolist()
     places = dict(zip(ids, range(len(ids)), strict=True))
-    blocks = np.fromiter((held.get(block, 0) for block in ids), shelf.block_type, len(ids))
+    blocks = np.array([held.get(block, 0) for block in ids], np.int64)
     step = loaded = dropped = 0
     while step < len(chunk.cursors):
         start = edges[step]
-        end = max(step + 1, bisect.bisect_right(edges, start + bundle_rows) - 1)
+        at_hand = bisect.bisect_right(chunk.loaded_by, loaded + prefetcher.reach)
+        end = max(step + 1, min(at_hand, bisect.bisect_right(edges, start + bundle_rows) - 1))
         loads = chunk.loads[loaded : (loaded := chunk.loaded_by[end - 1])]
         for block, decoded in zip(loads, prefetcher.take(len(loads)), strict=True):
             held[block] = blocks[places[block]] = decoded
         rows = slice(start, edges[end])
         samples = shelf.pick(blocks[chunk.block_of_row[rows]], chunk.samples[rows])
         drops = chunk.drops[dropped : (dropped := chunk.dropped_by[end - 1])]
-        blocks[[places[block] for block in drops if block in places]] = 0
         own_edges = [edge - start for edge in edges[step : end + 1]]
-        yield Rows(samples, chunk.facts[:, rows], own_edges), chunk.cursors[step:end]
-        shelf.release(list(map(held.pop, drops)))
+        yield Rows(samples, chunk.facts[:, rows], own_edges), chunk.cursors[step:end], list(map(held.pop, drops))
         step = end

@@ -1,14 +1,16 @@
 """Where decoded blocks wait until their samples are used."""
 
 import contextlib
+import itertools
 import mmap
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
-from wdsload.arrays import Array, ramps
+from wdsload.arrays import Array, distinct, ramps
 from wdsload.catalog import Catalog
+from wdsload.collate.rows import Listed
 from wdsload.collate.spans import Spans, margin_bytes
 from wdsload.format import tar, tokens
 from wdsload.format.blocks import PARSE_ERRORS, Block
@@ -18,14 +20,12 @@ from wdsload.format.samples import Wanted
 MAX_SLOT_BYTES = 1 << 20
 _SPARE_BYTES = 64 << 20
 """For the blocks that are decoded ahead, and those of the bundles in use."""
+_SAMPLE_BITS = 16
 _MOST_SAMPLES = BLOCK_BYTES // (2 * tar.RECORD_BYTES)
 
 
 class Shelf(Protocol):
     """`fill` runs on the decoding threads, and the rest on the consumer's."""
-
-    block_type: Any
-    """The NumPy type of what stands for a block."""
 
     def reserve(self, count: int, wait_for_fills: Callable[[], object]) -> list[Any]:
         """Room for so many blocks."""
@@ -33,14 +33,14 @@ class Shelf(Protocol):
     def fill(self, block: Block, stored: Buffer, room: Any) -> Any:
         """Decompress a block."""
 
-    def admit(self, blocks: list[Block], filled: list[Any]) -> list[Any]:
-        """Parse what `fill` gave. Each result stands for its block in `pick` and `release`."""
+    def admit(self, blocks: list[Block], filled: list[Any]) -> list[int]:
+        """Parse what `fill` gave. Each number stands for its block in `pick` and `release`."""
 
     def pick(self, blocks: Array, samples: Array) -> Any:
         """One sample from each of these blocks, in the form that the collator takes."""
 
-    def release(self, blocks: list[Any]) -> None:
-        """Called once for each `pick`, before the next, with the blocks that are no longer needed."""
+    def release(self, blocks: list[int]) -> None:
+        """Let go of blocks that nothing reads any more."""
 
 
 def open_shelf(catalog: Catalog, lanes: int) -> Shelf:
@@ -61,10 +61,9 @@ def open_shelf(catalog: Catalog, lanes: int) -> Shelf:
 class ListShelf:
     """Each block as a list of decoded samples. It serves every kind."""
 
-    block_type: Any = object
-
     def __init__(self, wanted: Wanted) -> None:
-        self._wanted = wanted
+        self._wanted, self._numbers = wanted, itertools.count()
+        self._blocks: dict[int, list[Any]] = {}
 
     def reserve(self, count: int, wait_for_fills: Callable[[], object]) -> list[Any]:
         return [None] * count
@@ -72,26 +71,30 @@ class ListShelf:
     def fill(self, block: Block, stored: Buffer, room: None) -> bytes:
         return block.decompress(stored)
 
-    def admit(self, blocks: list[Block], filled: list[bytes]) -> list[Any]:
-        return [block.samples(data, self._wanted) for block, data in zip(blocks, filled, strict=True)]
+    def admit(self, blocks: list[Block], filled: list[bytes]) -> list[int]:
+        numbers = list(itertools.islice(self._numbers, len(blocks)))
+        self._blocks.update(
+            zip(numbers, map(Block.samples, blocks, filled, itertools.repeat(self._wanted)), strict=True)
+        )
+        return numbers
 
-    def pick(self, blocks: Array, samples: Array) -> list[Any]:
-        return list(map(list.__getitem__, blocks.tolist(), samples.tolist()))
+    def pick(self, blocks: Array, samples: Array) -> Listed:
+        places, of_row = distinct((blocks << _SAMPLE_BITS) + samples)
+        lists = map(self._blocks.__getitem__, (places >> _SAMPLE_BITS).tolist())
+        return Listed(list(map(list.__getitem__, lists, (places & (1 << _SAMPLE_BITS) - 1).tolist())), of_row)
 
-    def release(self, blocks: list[Any]) -> None:
-        pass
+    def release(self, blocks: list[int]) -> None:
+        for number in blocks:
+            del self._blocks[number]
 
 
 class ArenaShelf:
     """Blocks of tokens, decompressed straight into the slots of one buffer. A batch is then one gather from it."""
 
-    block_type: Any = np.int64
-
     def __init__(self, item_bytes: int, num_slots: int, slot_bytes: int, margin_bytes: int) -> None:
         self._item_bytes = item_bytes
         self._slot_bytes, self._margin_bytes = slot_bytes, margin_bytes + -margin_bytes % mmap.PAGESIZE
         self._free: list[int] = []
-        self._released: list[int] = []
         self._view = memoryview(b"")
         self._layouts = np.empty((0, _MOST_SAMPLES, tokens.LAYOUT_FIELDS), np.int64)
         self._grow(num_slots)
@@ -133,9 +136,7 @@ class ArenaShelf:
         return Spans(self._bytes, layout, self._item_bytes)
 
     def release(self, blocks: list[int]) -> None:
-        # The thread that feeds a device runs a step behind, and must not find another block in a slot.
-        self._free += self._released
-        self._released = blocks
+        self._free += blocks
 
     def _locate(self, form: tokens.Form, blocks: list[tuple[Block, int]]) -> None:
         rooms, sizes, counts, max_lengths = np.array(

@@ -64,4 +64,4 @@ class Stats:
         self._tokens += np.bincount(bins, tally.num_tokens[seats], len(rows))[1:].astype(np.int64)
         self._slots += int(tally.num_slots[seats].sum())
         idle = sum(seats.start <= seat < seats.stop for seat in tally.without_targets)
-        self._totals += rows[0], np.count_nonzero(cut), cut.sum(), idle
+        self._totals += np.array([rows[0], np.count_nonzero(cut), cut.sum(), idle])

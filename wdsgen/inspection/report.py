@@ -15,6 +15,7 @@ from wdsgen.inspection.samples import decoded_samples, sample_texts
 from wdsgen.inspection.terminal import printable
 from wdsgen.inspection.totals import counts_lines, grouped, totals_table
 from wdsload.errors import StorageError
+from wdsload.format import teacher
 from wdsload.format.dataset import Dataset
 from wdsload.format.samples import Wanted
 from wdsload.storage import Location
@@ -71,7 +72,10 @@ def _coverage(dataset: Dataset) -> tuple[str, list[tuple[str, int]]] | None:
         decoded_samples(dataset, s, wanted) for s in dataset.manifest.shards
     ):
         order = taught["ids"].argsort(axis=1)
-        ids, levels = (np.take_along_axis(taught[name], order, 1).astype(np.int64) for name in ("ids", "levels"))
+        ids, levels = (
+            np.take_along_axis(values, order, 1).astype(np.int64)
+            for values in (taught["ids"], teacher.levels(taught["steps"]))
+        )
         masses.append((np.exp(-levels / info.steps_per_nat) * (np.diff(ids, axis=1, prepend=-1) > 0)).sum(axis=1))
         if sum(map(len, masses)) >= COVERAGE_POSITIONS:
             break

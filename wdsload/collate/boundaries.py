@@ -27,7 +27,7 @@ class Boundaries:
         real_starts = row_starts[:-1] + gaps.before
         places, past_last = real_starts[seat] + tokens, tokens - lengths[seat]
         inside = places[(tokens > 0) & (past_last < 0)]
-        opens = np.sort(np.concatenate([row_starts, real_starts, real_starts + lengths, inside]))
+        opens = np.sort(np.concatenate([row_starts, real_starts, real_starts + lengths, inside]), kind="stable")
         self._opens = opens[np.diff(opens, prepend=-1) > 0]
         self._sizes: list[int] = np.diff(self._opens).tolist()
         self._lost = places[(tokens > 0) & (past_last <= 0)] - 1 if self._shift else self._opens
@@ -35,16 +35,18 @@ class Boundaries:
         self._steps: list[list[int]] = np.stack(
             [step_starts, self._opens.searchsorted(step_starts), self._lost.searchsorted(step_starts)], axis=1
         ).tolist()
-        self._ramp = _ramp(1 << max(gaps.widths).bit_length(), np.int64 if options.device is None else np.int32)
+        self._dtype = np.dtype(np.uint16 if max(gaps.widths) < 1 << 16 else np.int32)
+        self._ramp = _ramp(1 << max(gaps.widths).bit_length(), self._dtype)
 
     def keys(self, first: int, stop: int, labels: Array) -> Batch:
         """The keys of some steps. No target in `labels` is left to cross into another document."""
         (origin, first_open, first_lost), (_, stop_open, stop_lost) = self._steps[first], self._steps[stop]
         labels.put(self._lost[first_lost:stop_lost] - origin, IGNORE_INDEX)
         keys: Batch = {}
-        ramp, sizes = self._ramp, self._sizes[first_open:stop_open]
+        sizes = self._sizes[first_open:stop_open]
         if "position_ids" in self._options.extra_keys or not self._shift:
-            keys["position_ids"] = np.ndarray(labels.shape, ramp.format, bytearray().join([ramp[:n] for n in sizes]))
+            narrow: Array = np.ndarray(labels.shape, self._dtype, b"".join([self._ramp[:size] for size in sizes]))
+            keys["position_ids"] = narrow.astype(labels.dtype)
         if self._shift and "cu_seq_lens" not in self._options.extra_keys:
             return keys
         edges = (self._opens[first_open : stop_open + 1] - origin).astype(np.int32)
@@ -55,6 +57,6 @@ class Boundaries:
         return {**keys, "use_cache": False}
 
 
-@functools.lru_cache(maxsize=16)
-def _ramp(size: int, dtype: Any) -> memoryview:
+@functools.lru_cache(maxsize=8)
+def _ramp(size: int, dtype: np.dtype[Any]) -> memoryview:
     return np.arange(size, dtype=dtype).data

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array
+from wdsload.arrays import Array, ramps
 from wdsload.collate.padding import Padding
 from wdsload.collate.qa import SIDES, PairBundle
-from wdsload.collate.rows import FIELDS, PART, SAMPLE_ID, SOURCE_ID, Batch, Bundle, Rows
+from wdsload.collate.rows import FIELDS, PART, SAMPLE_ID, SOURCE_ID, Batch, Bundle, Listed, Rows
 from wdsload.collate.tensors import tensor_maker, to_tensors
 from wdsload.collate.tokens import TokenBundle
 from wdsload.errors import OptionError
@@ -39,21 +39,20 @@ def collate_samples(samples: Sequence[Sample], rows: slice, options: Options, eo
     first = samples[0]
     if "page_id" in first or _page_record(first):
         pages = list(map(_page, samples))
-        owners = [(at, part) for at, page in enumerate(pages) for part in range(page.num_pairs)][rows]
-        facts = _facts(samples)[:, [at for at, _ in owners]]
-        facts[PART] = [part for _, part in owners]
+        counts = np.array([page.num_pairs for page in pages])
+        of_row = np.arange(len(pages)).repeat(counts)[rows]
+        facts = _facts(samples)[:, of_row]
+        facts[PART] = ramps(counts)[rows]
         content = _content("qa", bool(pages[0].lengths), eos_id)
-        bundle: Bundle = PairBundle(
-            content, options, (), Rows([pages[at] for at, _ in owners], facts, [0, len(owners)])
-        )
-        batch = bundle.batch(0, 1)
+        bundle: Bundle = PairBundle(content, options, (), Rows(Listed(pages, of_row), facts, [0, len(of_row)]))
+        (batch,) = bundle.batches(np.asarray)
     else:
         options = dataclasses.replace(options, layout="hf") if "labels" in first else options
         facts = _facts(samples)
         widths = _window_widths(samples, options) * (facts[SOURCE_ID].max() + 1)
-        given = Rows(list(map(_row, samples)), facts, [0, len(samples)])
+        given = Rows(Listed(list(map(_row, samples)), np.arange(len(samples))), facts, [0, len(samples)])
         bundle = TokenBundle(_content("documents", True, eos_id), options, widths, given)
-        batch = bundle.batch(0, 1)
+        (batch,) = bundle.batches(np.asarray)
         batch.update(_teacher_keys(samples, batch["input_ids"].shape, Padding.from_options(options, eos_id)))
     if bundle.tally.tokens_cut.any():
         warnings.warn(f"pad_collate cuts rows to max_length={options.max_length}.", stacklevel=1)

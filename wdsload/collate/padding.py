@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array
+from wdsload.arrays import Array, offsets, ramps
 from wdsload.collate.rows import Seats
 from wdsload.options import Options
 
-_LONG_GAP = 192
+_SHORT_GAP, _LONG_GAP = 8, 192
 _BOOL = np.dtype(bool)
 
 
@@ -53,6 +53,10 @@ class Gaps:
         self._left, self._size = left, 1 << max(self.widths).bit_length()
         self._turns = gaps if left else lengths
         self._shifts = self._size - self._turns
+        self._row_starts, self._gap_starts = offsets(self.seat_widths), offsets(gaps)
+        self._places = None
+        if 0 < self._gap_starts[-1] < _SHORT_GAP * len(gaps):
+            self._places = (self._row_starts[:-1] + (0 if left else lengths)).repeat(gaps) + ramps(gaps)
 
     def mask(self, rows: slice, width: int, dtype: np.dtype[Any]) -> Array:
         """[rows, width]: 1 on real tokens."""
@@ -60,20 +64,26 @@ class Gaps:
         return mask
 
     def fill(self, rows: slice, longest: int, *filled: tuple[Array, int]) -> None:
-        """Write a value on the padding of each matrix. `longest` is the longest gap of these rows."""
+        """Write a value on the padding of each matrix, in the way that is quickest for so much padding."""
         width = filled[0][0].shape[1]
-        if longest < _LONG_GAP:
+        if self._places is not None:
+            own = slice(self._gap_starts[rows.start], self._gap_starts[rows.stop])
+            places = self._places[own] - self._row_starts[rows.start]
+            for matrix, value in filled:
+                matrix.put(places, value)
+        elif longest < _LONG_GAP:
             columns = slice(longest) if self._left else slice(width - longest, width)
             is_padding = _steps(self._size, self._left, _BOOL)[self._shifts[rows], columns]
             for matrix, value in filled:
                 np.copyto(matrix[:, columns], value, where=is_padding)
-            return
-        starts = zip(range(0, filled[0][0].size, width), self._turns[rows].tolist(), strict=True)
-        gaps = [(at, at + turn) if self._left else (at + turn, at + width) for at, turn in starts]
-        for matrix, value in filled:
-            flat, blank = matrix.reshape(-1).data, _blank(self._size, value, matrix.dtype)
-            for start, stop in gaps:
-                flat[start:stop] = blank[: stop - start]
+        else:
+            starts = zip(range(0, filled[0][0].size, width), self._turns[rows].tolist(), strict=True)
+            spans = [(at, at + turn) if self._left else (at + turn, at + width) for at, turn in starts]
+            gaps = [(start, stop) for start, stop in spans if start < stop]
+            for matrix, value in filled:
+                flat, blank = matrix.reshape(-1).data, _blank(self._size, value, matrix.dtype)
+                for start, stop in gaps:
+                    flat[start:stop] = blank[: stop - start]
 
 
 @functools.lru_cache(maxsize=64)

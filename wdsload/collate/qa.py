@@ -1,15 +1,16 @@
 """Batches of question-answer pairs."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from wdsload.arrays import Array, among, groups, offsets, ramps
 from wdsload.collate.padding import Gaps, Padding
-from wdsload.collate.rows import PART, SAMPLE_ID, SOURCE_ID, Batch, Rows, Seats, Tally
+from wdsload.collate.rows import PART, SAMPLE_ID, SHEET_TOKENS, SOURCE_ID, Batch, Listed, Maker, Rows, Seats, Tally
 from wdsload.collate.spans import Spans, close_rows, margin_bytes, with_margins
-from wdsload.collate.tensors import working_types
+from wdsload.collate.tensors import as_dicts, working_types
 from wdsload.format.manifest import Content
 from wdsload.format.qa import NO_PAGE_ID, StoredPage, usable_id
 from wdsload.format.tokens import IDS_AT, LAYOUT_FIELDS, LENGTH
@@ -19,83 +20,93 @@ SIDES = ("question", "answer")
 
 
 class PairBundle:
-    is_even = False
-
     def __init__(self, content: Content, options: Options, repeated_ids: Sequence[Array], rows: Rows) -> None:
         """`repeated_ids` holds, for each source or for all at once, the sorted page ids that are not unique."""
-        pages, page_of_row, facts, edges = _distinct_pages(rows) if options.batched else _every_pair(rows)
+        (pages, page_of_row), facts, edges = rows if options.batched else _every_pair(rows)
         seats = Seats(edges, options.least_rows)
-        own_ids = np.array([usable_id(page.id) for page in pages], np.int64)[page_of_row]
         self._edges = seats.edges
         self._sides: list[_Side] = []
-        self._columns: dict[str, Array | list[str]] = {}
+        self._texts: dict[str, list[str]] = {}
         if content.dtype is None:
             pairs = list(zip(page_of_row.tolist(), facts[PART].tolist(), strict=True))
             for side in SIDES:
                 texts = np.array([getattr(pages[page], f"{side}s")[part] for page, part in pairs], object)
-                self._columns[side] = seats.spread(texts, "").tolist()
+                self._texts[side] = seats.spread(texts, "").tolist()
         else:
             spans, page_starts = _spans(pages, np.dtype(content.dtype).itemsize, options)
             questions = page_starts[page_of_row] + 2 * facts[PART]
-            for at, side in enumerate(SIDES):
+            for at in range(len(SIDES)):
                 layout = seats.spread(spans.layout.take(questions + at, 0))
-                self._sides.append(_Side(side, spans._replace(layout=layout), seats, content, options))
-        self._columns["page_id"] = seats.spread(_page_ids(own_ids, facts, repeated_ids), NO_PAGE_ID)
-        self._columns.update(seats.row_keys(facts, (*options.extra_keys, "sample_mask", "source_id")))
+                self._sides.append(_Side(spans._replace(layout=layout), seats, content, options))
+        own_ids = np.array([usable_id(page.id) for page in pages], np.int64)[page_of_row]
+        self._row_keys = {
+            "page_id": seats.spread(_page_ids(own_ids, facts, repeated_ids), NO_PAGE_ID),
+            **seats.row_keys(facts, (*options.extra_keys, "sample_mask", "source_id")),
+        }
         counts = sum((side.counts for side in self._sides), np.zeros((3, seats.edges[-1]), np.int64))
         self.tally = Tally(seats.edges, seats.spread(facts[SOURCE_ID], -1), *counts)
 
-    def batch(self, first: int, stop: int) -> Batch:
-        rows = slice(self._edges[first], self._edges[stop])
-        batch: Batch = {}
-        for side in self._sides:
-            side.add_to(batch, first, rows)
-        for name, values in self._columns.items():
-            batch[name] = values[rows]
-        return batch
+    def batches(self, make: Maker) -> Iterator[Batch]:
+        steps = list(itertools.starmap(slice, itertools.pairwise(self._edges)))
+        columns: dict[str, Iterator[Any]] = {name: map(texts.__getitem__, steps) for name, texts in self._texts.items()}
+        for name, side in zip(SIDES, self._sides, strict=False):
+            columns[f"{name}_input_ids"] = map(make, side.ids())
+            columns[f"{name}_attention_mask"] = map(make, side.masks())
+        for name, values in self._row_keys.items():
+            columns[name] = map(make, map(values.__getitem__, steps))
+        return itertools.compress(as_dicts(columns), [step.start < step.stop for step in steps])
 
 
 class _Side:
-    """The ids of a bundle's questions, or of its answers."""
+    """A bundle's questions, or its answers. Several steps are padded as one narrow sheet, and then cut out of it."""
 
-    def __init__(self, name: str, spans: Spans, seats: Seats, content: Content, options: Options) -> None:
+    def __init__(self, spans: Spans, seats: Seats, content: Content, options: Options) -> None:
         padding, stored = Padding.from_options(options, content.pad_id), spans.layout[:, LENGTH]
         lengths = stored.clip(0, padding.max_length)
-        self._gaps = Gaps(lengths, padding.widths(seats.largest(lengths)), seats, left=padding.left)
-        self._spans, self._pad_id, self._keys = spans, padding.pad_id, (f"{name}_input_ids", f"{name}_attention_mask")
+        widths = padding.widths(seats.largest(lengths))
+        self._at_once = max(1, SHEET_TOKENS // max(1, int(seats.sizes.max() * widths.max())))
+        sheet_widths = np.maximum.reduceat(widths, np.arange(0, len(widths), self._at_once)).repeat(self._at_once)
+        self._gaps = Gaps(lengths, sheet_widths[: len(widths)], seats, left=padding.left)
+        self._spans, self._edges, self._pad_id = spans, seats.edges, padding.pad_id
+        self._columns = [slice(-width, None) if padding.left else slice(width) for width in widths.tolist()]
         self._types = working_types(spans.item_bytes, narrow=options.device is not None)
         self._ids_at = spans.layout[:, IDS_AT] - self._gaps.before * spans.item_bytes
         self._closing_ids = spans.closing_ids(lengths < stored, content.closing_ids)
-        self.counts = np.stack([lengths, self._gaps.seat_widths, stored - lengths])
+        self.counts = np.stack([lengths, widths.repeat(seats.sizes), stored - lengths])
         """For the tally: real, padded and cut tokens."""
 
-    def add_to(self, batch: Batch, step: int, rows: slice) -> None:
-        gaps = self._gaps
-        width = gaps.widths[step]
-        batch[self._keys[0]] = ids = self._spans.ids(self._ids_at[rows], width).astype(self._types.ids)
-        batch[self._keys[1]] = gaps.mask(rows, width, self._types.mask)
-        if self._closing_ids is not None:
-            close_rows(ids, self._closing_ids[rows])
-        gaps.fill(rows, gaps.longest[step], (ids, self._pad_id))
+    def ids(self) -> Iterator[Array]:
+        for steps, rows, width in self._sheets():
+            sheet = self._spans.ids(self._ids_at[rows], width)
+            if self._closing_ids is not None:
+                close_rows(sheet, self._closing_ids[rows])
+            if not 0 <= self._pad_id < 1 << 8 * sheet.itemsize:
+                sheet = sheet.astype(self._types.ids)
+            self._gaps.fill(rows, max(self._gaps.longest[steps.start : steps.stop]), (sheet, self._pad_id))
+            yield from self._cut(sheet, steps, self._types.ids)
+
+    def masks(self) -> Iterator[Array]:
+        for steps, rows, width in self._sheets():
+            yield from self._cut(self._gaps.mask(rows, width, np.dtype(bool)), steps, self._types.mask)
+
+    def _sheets(self) -> Iterator[tuple[range, slice, int]]:
+        every = range(len(self._columns))
+        for first in every[:: self._at_once]:
+            steps = every[first : first + self._at_once]
+            yield steps, slice(self._edges[first], self._edges[steps.stop]), self._gaps.widths[first]
+
+    def _cut(self, sheet: Array, steps: range, dtype: np.dtype[Any]) -> list[Array]:
+        edges, top = self._edges, self._edges[steps.start]
+        return [sheet[edges[at] - top : edges[at + 1] - top, self._columns[at]].astype(dtype) for at in steps]
 
 
-_Pairs = tuple[list[StoredPage], Array, Array, list[int]]
-"""Pages, and for their pairs: each one's page, their facts, and the edges of the steps."""
-
-
-def _distinct_pages(rows: Rows) -> _Pairs:
-    """Each row is a pair, and comes with its whole page."""
-    identities = np.fromiter(map(id, rows.samples), np.int64, len(rows.samples))
-    _, firsts, page_of_row = np.unique(identities, return_index=True, return_inverse=True)
-    return list(map(rows.samples.__getitem__, firsts.tolist())), page_of_row, rows.facts, rows.edges
-
-
-def _every_pair(rows: Rows) -> _Pairs:
-    """Each row is a page."""
-    counts = np.array([page.num_pairs for page in rows.samples], np.int64)
+def _every_pair(rows: Rows) -> Rows:
+    """From rows that are pages to rows that are their pairs."""
+    pages, of_row = rows.samples
+    counts = np.array([page.num_pairs for page in pages], np.int64)[of_row]
     facts = rows.facts.repeat(counts, axis=1)
     facts[PART] = ramps(counts)
-    return rows.samples, np.arange(len(counts)).repeat(counts), facts, offsets(counts)[rows.edges].tolist()
+    return Rows(Listed(pages, of_row.repeat(counts)), facts, offsets(counts)[rows.edges].tolist())
 
 
 def _spans(pages: Sequence[StoredPage], item_bytes: int, options: Options) -> tuple[Spans, Array]:

@@ -4,7 +4,7 @@ A collator takes a bundle: the rows of several steps. It measures them all at on
 with a few array operations.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -15,12 +15,24 @@ from wdsload.arrays import Array, offsets, ramps
 SOURCE_ID, SAMPLE_ID, PART, SHARD, SAMPLE = range(FIELDS := 5)
 """The facts about a row. PART is the piece of a window, its random offset, or the pair of a page."""
 
+SHEET_TOKENS = 1 << 17
+"""Small batches are cut several at a time, but few enough to stay in the processor's cache."""
+
 Batch = dict[str, Any]
+Maker = Callable[[Array], Any]
+"""Turns an array into a tensor."""
+
+
+class Listed(NamedTuple):
+    """Decoded samples, and each row's place among them. Rows may share one, as the pairs of a page do."""
+
+    samples: Sequence[Any]
+    of_row: Array
 
 
 class Rows(NamedTuple):
     samples: Any
-    """A list of decoded samples, or their `Spans`."""
+    """`Listed` or `Spans`."""
     facts: Array
     """[FIELDS, rows]"""
     edges: list[int]
@@ -78,11 +90,9 @@ class Tally:
 
 class Bundle(Protocol):
     tally: Tally
-    is_even: bool
-    """Whether one batch of several steps is their own batches end to end."""
 
-    def batch(self, first: int, stop: int) -> Batch:
-        """The arrays of the steps `first:stop`. Only an even bundle is asked for more than one."""
+    def batches(self, make: Maker) -> Iterator[Batch]:
+        """The batch, or the single sample, of each step that has seats."""
 
 
 Collator = Callable[[Rows], Bundle]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsload.arrays import Array, offsets
-from wdsload.format.tokens import ABSENT, IDS_AT, LAYOUT_FIELDS, LENGTH, STARTS_AT, TARGETS_AT, Row
+from wdsload.collate.rows import Listed
+from wdsload.format.tokens import ABSENT, IDS_AT, LAYOUT_FIELDS, LENGTH, STARTS_AT, TARGETS_AT
 from wdsload.options import Options
 
 NO_ID = -1
@@ -63,8 +64,9 @@ def with_margins(parts: Sequence[bytes], size_bytes: int) -> Array:
     return np.frombuffer(b"".join([margin, *parts, margin]), np.uint8)
 
 
-def joined(rows: Sequence[Row], item_bytes: int, widest: int, options: Options) -> Spans:
+def joined(listed: Listed, item_bytes: int, widest: int, options: Options) -> Spans:
     """Decoded samples, laid end to end. `widest` is the width of windows."""
+    rows, of_row = listed
     ids, starts, targets, taught = zip(*rows, strict=True) if rows else ((), (), (), ())
     parts = [member or b"" for member in (*ids, *starts, *targets)]
     sizes = np.fromiter(map(len, parts), np.int64, len(parts))
@@ -72,7 +74,7 @@ def joined(rows: Sequence[Row], item_bytes: int, widest: int, options: Options) 
     layout[:, LENGTH] = sizes[: len(rows)] // item_bytes
     margin = margin_bytes(layout[:, LENGTH].max(initial=widest), item_bytes, options)
     layout[:, [IDS_AT, STARTS_AT, TARGETS_AT]] = np.where(sizes, offsets(sizes)[:-1] + margin, ABSENT).reshape(3, -1).T
-    return Spans(with_margins(parts, margin), layout, item_bytes, taught)
+    return Spans(with_margins(parts, margin), layout[of_row], item_bytes, [taught[at] for at in of_row.tolist()])
 
 
 _IDS = {size: np.dtype(f"<u{size}") for size in (1, 2, 4)}

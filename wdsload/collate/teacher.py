@@ -7,7 +7,7 @@ import numpy as np
 from wdsload.arrays import Array
 from wdsload.collate.rows import Batch
 from wdsload.format.manifest import TeacherInfo
-from wdsload.format.teacher import Taught, id_dtype
+from wdsload.format.teacher import Taught, id_dtype, levels
 
 
 def teacher_keys(
@@ -24,7 +24,7 @@ def teacher_keys(
 
     With `narrow`, ids and dense values keep their stored type.
     """
-    places = list(zip(taught, firsts.tolist(), counts.tolist(), columns.tolist(), strict=True))
+    places = list(zip(taught, firsts.tolist(), counts.tolist(), columns.tolist(), strict=False))  # Fillers have none.
 
     def gather(name: str, depth: int, dtype: type | str, scale: float | None = None) -> Array:
         result = np.empty((*shape, depth), dtype)
@@ -34,7 +34,7 @@ def teacher_keys(
             if count < len(row):
                 row[:column] = row[stop:] = 0
             if scale:
-                np.multiply(values, np.float32(scale), out=row[column:stop])
+                np.multiply(levels(values), np.float32(scale), out=row[column:stop])
             else:
                 row[column:stop] = values
         return result
@@ -44,7 +44,7 @@ def teacher_keys(
     sums = "teacher_tails" if info.form == "top_k" else "teacher_logsumexps"
     return {
         "teacher_ids": gather("ids", info.width, id_dtype(info) if narrow else np.int64),
-        "teacher_logprobs": gather("levels", info.width, np.float32, -1 / info.steps_per_nat),
+        "teacher_logprobs": gather("steps", info.width, np.float32, -1 / info.steps_per_nat),
         sums: gather("sums", len(info.temperatures), np.float32),
         "teacher_temperatures": np.tile(np.array(info.temperatures, np.float32), (shape[0], 1)),
     }

@@ -1,16 +1,14 @@
 """The last step of a batch: its types, and from arrays to tensors."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsload.arrays import Array
-from wdsload.collate.rows import Batch
+from wdsload.collate.rows import Batch, Maker
 from wdsload.extras import require
-
-Maker = Callable[[Array], Any]
 
 _KEPT = {"sample_mask": "bool", "cu_seq_lens": "int32", "cu_seq_lens_q": "int32", "cu_seq_lens_k": "int32"}
 
@@ -45,9 +43,16 @@ def to_tensors(batch: Batch, make: Maker) -> Batch:
 
 def split(batch: Batch, count: int, make: Maker, *, squeeze: bool) -> Iterator[Batch]:
     """`count` equal parts of a batch, as tensors. With `squeeze`, each is one row without its first dimension."""
-    if squeeze:
-        columns = [array if array.ndim > 1 else np.nditer(array, op_flags=[["readwrite"]]) for array in batch.values()]
-    else:
-        columns = [array.reshape(count, -1, *array.shape[1:]) for array in batch.values()]
-    parts = zip(*[map(make, column) for column in columns], strict=True)
-    return map(dict, map(zip, itertools.repeat(tuple(batch)), parts))
+    columns: dict[str, Iterable[Any]] = {}
+    for key, array in batch.items():
+        if not squeeze:
+            columns[key] = map(make, array.reshape(count, -1, *array.shape[1:]))
+        else:  # Plain iteration would give scalars.
+            rows: Iterable[Any] = array if array.ndim > 1 else np.nditer(array, op_flags=[["readwrite"]])
+            columns[key] = map(make, rows)
+    return as_dicts(columns)
+
+
+def as_dicts(columns: Mapping[str, Iterable[Any]]) -> Iterator[Batch]:
+    """A batch of the first value of each column, then one of the second, and so on."""
+    return map(dict, map(zip, itertools.repeat(tuple(columns)), zip(*columns.values(), strict=True)))

@@ -1,16 +1,16 @@
 """Batches of windows and of documents."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from wdsload.arrays import Array
 from wdsload.collate.boundaries import Boundaries
 from wdsload.collate.padding import Gaps, Padding
-from wdsload.collate.rows import PART, SOURCE_ID, Batch, Rows, Seats, Tally
+from wdsload.collate.rows import PART, SHEET_TOKENS, SOURCE_ID, Batch, Maker, Rows, Seats, Tally
 from wdsload.collate.spans import Spans, close_rows, joined
 from wdsload.collate.teacher import teacher_keys
-from wdsload.collate.tensors import working_types
+from wdsload.collate.tensors import split, to_tensors, working_types
 from wdsload.format.manifest import Content
 from wdsload.format.tokenizer import IGNORE_INDEX
 from wdsload.format.tokens import ABSENT, IDS_AT, LENGTH, TARGETS_AT
@@ -55,9 +55,23 @@ class TokenBundle:
         self._row_keys = seats.row_keys(facts, names).items()
         self.tally = Tally(seats.edges, seats.spread(facts[SOURCE_ID], -1), self._lengths, gaps.seat_widths, tokens_cut)
         has_batch_keys = "cu_seq_lens" in options.extra_keys or (options.separates_documents and not shift)
-        self.is_even = not (has_batch_keys or content.teacher or np.ptp(widths) or np.ptp(seats.sizes))
+        is_even = not (has_batch_keys or content.teacher or np.ptp(widths) or np.ptp(seats.sizes))
+        self._at_once = max(1, SHEET_TOKENS // max(1, seats.edges[1] * gaps.widths[0])) if is_even else 1
+        self._squeeze = not options.batched
 
-    def batch(self, first: int, stop: int) -> Batch:
+    def batches(self, make: Maker) -> Iterator[Batch]:
+        num_steps = len(self._edges) - 1
+        for first in range(0, num_steps, self._at_once):
+            stop = min(first + self._at_once, num_steps)
+            if self._edges[first] == self._edges[stop]:
+                continue
+            if self._at_once > 1 or self._squeeze:
+                yield from split(self._cut(first, stop), stop - first, make, squeeze=self._squeeze)
+            else:
+                yield to_tensors(self._cut(first, stop), make)
+
+    def _cut(self, first: int, stop: int) -> Batch:
+        """The batches of some steps of one shape, end to end."""
         gaps, types, rows = self._gaps, self._types, slice(self._edges[first], self._edges[stop])
         width = gaps.widths[first]
         tokens = self._spans.ids(self._ids_at[rows], width + self._shift)

@@ -1,15 +1,13 @@
 """Tar members with generated keys, built and taken apart many at a time."""
 
-import functools
 import itertools
-import struct
 import tarfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array, offsets
+from wdsload.arrays import Array
 
 RECORD_BYTES = 512
 END_OF_ARCHIVE = bytes(2 * RECORD_BYTES)
@@ -17,9 +15,7 @@ KEY_DIGITS = 12
 
 _SIZE = slice(124, 135)
 _CHECKSUM = slice(148, 154)
-_MAGIC_WORD = 256 // 8
-_MAGIC = int.from_bytes(b"\0ustar\x000", "little")
-_OCTAL_PLACES = 8 ** np.arange(10, -1, -1)
+_OCTAL_PLACES = np.append(8 ** np.arange(6, -1, -1), 0)
 _PADDING = [bytes(-size % RECORD_BYTES) for size in range(RECORD_BYTES)]
 
 Payloads = Array | Sequence[bytes]
@@ -57,51 +53,44 @@ def pack(first_key: str, members: Mapping[str, Payloads]) -> tuple[memoryview, A
     return memoryview(b"".join(itertools.chain.from_iterable(zip(*columns, strict=True)))), sample_bytes
 
 
-def unpack(block: bytes, num_members: int, skips: Mapping[int, int]) -> list[Sequence[bytes]]:
+def unpack(block: bytes, num_members: int, skips: Mapping[int, int], *, copy: bool = True) -> list[list[Any]]:
     """Some members of every sample in a block, as one column each.
 
-    `skips` maps the places of the wanted members in a sample, rising, to the leading bytes to leave out.
+    `skips` maps the places of the wanted members in a sample to the leading bytes to leave out. Small payloads are
+    quicker to copy, and large ones to view.
     """
-    sizes, position = [], 0
-    for _ in range(num_members):
-        sizes.append(_size_at(block, position))
-        position += member_bytes(sizes[-1])
-    num_samples, rest = divmod(len(block), position)
-    if not rest and num_samples > 1 and _last_sample_has(block, position, sizes):
-        fields = _layout(tuple(sizes), tuple(skips.items()), num_samples).unpack(block)
-        step = 2 * len(skips)
-        if all(fields[at::step].count(fields[at]) == num_samples for at in range(0, step, 2)):
-            return [fields[at::step] for at in range(1, step, 2)]
     starts, stops = payload_spans(block)
     if len(starts) % num_members:
         raise ValueError("it ends inside a sample")
+    source = block if copy else memoryview(block)
     return [
         [
-            block[start + skip : stop]
+            source[start + skip : stop]
             for start, stop in zip(starts[at::num_members], stops[at::num_members], strict=True)
         ]
         for at, skip in skips.items()
     ]
 
 
-def payload_bounds(buffer: Array, starts: Array, sizes: Array) -> tuple[Array, Array]:
-    """`payload_spans` of several blocks in a buffer at once, found by the magic word in their headers."""
-    if (sizes % RECORD_BYTES).any():
-        raise ValueError("it ends inside a member")
-    records, counts = buffer.reshape(-1, RECORD_BYTES), sizes // RECORD_BYTES
-    edges = offsets(counts)
-    numbers = (starts // RECORD_BYTES - edges[:-1]).repeat(counts) + np.arange(edges[-1])  # The blocks, end to end.
-    headers = np.flatnonzero(records.view("<u8")[:, _MAGIC_WORD][numbers] == _MAGIC)
-    payload_bytes = (records[numbers[headers], _SIZE] - ord("0")) @ _OCTAL_PLACES
-    if np.array_equal(offsets(member_bytes(payload_bytes) // RECORD_BYTES), np.append(headers, edges[-1])):
-        firsts = (numbers[headers] + 1) * RECORD_BYTES
-        return firsts, firsts + payload_bytes
-    # A payload looks like a header, or a block is damaged.
-    spans = [
-        np.add(payload_spans(buffer[at : at + size].tobytes()), at) for at, size in zip(starts, sizes, strict=True)
-    ]
-    firsts, lasts = np.concatenate(spans, axis=1)
-    return firsts, lasts
+def payload_bounds(buffer: Array, starts: Array, sizes: Array, counts: Array) -> tuple[Array, Array]:
+    """`payload_spans` of many blocks in a buffer, walked side by side, given each one's start, size and members.
+
+    It reads the last seven digits of each size, as one word, so members must be under 2 MB.
+    """
+    words, ends = buffer.view("<u8")[_SIZE.stop // 8 :], starts + sizes
+    headers = np.empty((counts.max() + 1, len(starts)), np.int64)
+    payload_bytes = np.empty_like(headers[1:])
+    headers[0] = starts
+    for header, size, following in zip(headers, payload_bytes, headers[1:], strict=False):
+        digits = words.take(header >> 3) & np.uint64(0x07_0707_0707_0707)
+        size[:] = digits.view(np.uint8).reshape(-1, 8) @ _OCTAL_PLACES
+        np.minimum(header + (size + (2 * RECORD_BYTES - 1) & -RECORD_BYTES), ends, out=following)
+    is_member = np.arange(len(payload_bytes)) < counts[:, None]
+    firsts, sizes = headers[:-1].T[is_member] + RECORD_BYTES, payload_bytes.T[is_member]
+    last = counts.cumsum() - 1
+    if (firsts[last] + sizes[last] + -sizes[last] % RECORD_BYTES != ends).any():
+        raise ValueError("it holds other samples than the index says")
+    return firsts, firsts + sizes
 
 
 def payload_spans(block: bytes) -> tuple[list[int], list[int]]:
@@ -118,30 +107,8 @@ def payload_spans(block: bytes) -> tuple[list[int], list[int]]:
     return starts, stops
 
 
-def _size_at(block: bytes, position: int) -> int:
-    return abs(int(block[position + 124 : position + 135], 8))
-
-
 def member_bytes(size: Any) -> Any:
     return RECORD_BYTES + size + -size % RECORD_BYTES
-
-
-def _last_sample_has(block: bytes, sample_bytes: int, sizes: Sequence[int]) -> bool:
-    """A quick look that spares most blocks of uneven samples a layout of their own."""
-    return block.startswith(b"%011o" % sizes[0], len(block) - sample_bytes + _SIZE.start)
-
-
-@functools.lru_cache(maxsize=64)
-def _layout(sizes: tuple[int, ...], skips: tuple[tuple[int, int], ...], num_samples: int) -> struct.Struct:
-    """Cuts the size field and payload of each wanted member out of a block of equal samples, in one call."""
-    wanted = dict(skips)
-    sample = "".join(
-        f"124x11s{377 + wanted[at]}x{size - wanted[at]}s{-size % RECORD_BYTES}x"
-        if at in wanted
-        else f"{member_bytes(size)}x"
-        for at, size in enumerate(sizes)
-    )
-    return struct.Struct(sample * num_samples)
 
 
 def _digits(numbers: Array, base: int, width: int) -> Array:

@@ -65,18 +65,18 @@ def decode(columns: Mapping[str, Sequence[bytes]], positions: Sequence[int], inf
     return [
         {
             "ids": np.frombuffer(ids, id_dtype(info)).reshape(count, info.width),
-            "levels": _levels(np.frombuffer(steps, np.uint8).reshape(2, count, info.width)),
+            "steps": np.frombuffer(steps, np.uint8).reshape(2, count, info.width).swapaxes(0, 1),
             "sums": np.frombuffer(sums, "<f2").reshape(count, len(info.temperatures)),
         }
         for ids, steps, sums, count in zip(columns[IDS], columns[STEPS], columns[SUMS], positions, strict=True)
     ]
 
 
-def _levels(planes: Array) -> Array:
-    """[positions, width] uint16: minus the log-probabilities, in steps."""
-    steps: Array = planes[0].astype(np.uint16)
-    if planes[1].max(initial=0):
-        steps[:] |= planes[1].astype(np.uint16) << 8
+def levels(stored: Array) -> Array:
+    """From a sample's "steps" to [positions, width] uint16: minus the log-probabilities, in steps."""
+    steps: Array = stored[:, 0].astype(np.uint16)
+    large = np.flatnonzero(stored[:, 1] != 0)
+    steps.put(large, steps.take(large) | stored[:, 1].take(large).astype(np.uint16) << 8)
     if steps.shape[1] % 4:
         return np.cumsum(steps, axis=1, dtype=np.uint16)
     # Four sums at once in each 64-bit word, which is three times as fast as cumsum.
@@ -84,9 +84,8 @@ def _levels(planes: Array) -> Array:
     words = steps.view("<u8")
     words *= every_quarter
     totals = words >> np.uint64(48)
-    carried = totals.reshape(-1).cumsum().reshape(totals.shape)  # One long sum is quicker than many short ones.
+    carried = totals.cumsum(axis=1)
     carried -= totals
-    carried -= carried[:, :1].copy()
     carried *= every_quarter
     words += carried
     return steps

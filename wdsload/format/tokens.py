@@ -71,7 +71,7 @@ def decode(block: bytes, shard: Shard, content: Content, wanted: Wanted) -> list
         if name in (TOKENS, TARGETS) or (wanted.starts if name == STARTS else wanted.teacher)
     ]
     skips = {shard.members.index(name): npy.HEADER_BYTES for name in names}
-    columns = dict(zip(names, tar.unpack(block, len(shard.members), skips), strict=True))
+    columns = dict(zip(names, tar.unpack(block, len(shard.members), skips, copy=not wanted.teacher), strict=True))
     assert wanted.dtype
     item_bytes = np.dtype(wanted.dtype).itemsize
     ids = convert_ids(columns[TOKENS], block, item_bytes)
@@ -111,9 +111,8 @@ def locate(buffer: Array, starts: Array, sizes: Array, counts: Array, form: Form
         firsts = (starts.repeat(counts) + ramps(counts) * edges[-1])[:, None] + (edges[:-1] + tar.RECORD_BYTES)
         layout[:, LENGTH] = length
     else:
-        firsts, lasts = (bounds.reshape(-1, len(members)) for bounds in tar.payload_bounds(buffer, starts, sizes))
-        if len(firsts) != len(layout) or (firsts[offsets(counts)[:-1], 0] != starts + tar.RECORD_BYTES).any():
-            raise ValueError("it holds other samples than the index says")
+        bounds = tar.payload_bounds(buffer, starts, sizes, counts * len(members))
+        firsts, lasts = (column.reshape(-1, len(members)) for column in bounds)
         layout[:, LENGTH] = (lasts[:, 0] - firsts[:, 0] - npy.HEADER_BYTES) // item_bytes
         if layout[:, LENGTH].min() < 1:
             raise ValueError("a sample is empty")

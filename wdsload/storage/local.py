@@ -10,7 +10,7 @@ from typing import BinaryIO
 from wdsload.errors import NotFoundError, StorageError
 from wdsload.storage.store import Access, Buffer, Check, Extent, Parsed, Store, split_parts
 
-MAX_OPEN_FILES = 1024
+MAX_OPEN_FILES = 800
 
 
 def open_files_allowed() -> int:
@@ -61,12 +61,11 @@ class LocalStore(Store):
 
     def read_parts(self, extent: Extent, check: Check) -> list[Buffer]:
         path, file_bytes, identity, bounds = extent
-        return split_parts(
-            self.read_part(path, file_bytes, identity, bounds[0], bounds[-1] - bounds[0], len), bounds, check
-        )
+        data = self.read_part(path, file_bytes, identity, bounds[0], bounds[-1] - bounds[0], lambda _: None)
+        return split_parts(data, bounds, check)
 
     def read_part(
-        self, path: str, file_bytes: int, identity: str, start: int, size: int, check: Callable[[Buffer], object]
+        self, path: str, file_bytes: int, identity: str, start: int, size: int, check: Callable[[Buffer], None]
     ) -> bytes:
         try:
             file = self._files.get(path) or self._open_file(path, file_bytes)

@@ -109,7 +109,7 @@ class Store(ABC):
         """The parts of an extent, each checked."""
 
     def read_part(
-        self, path: str, file_bytes: int, identity: str, start: int, size: int, check: Callable[[Buffer], object]
+        self, path: str, file_bytes: int, identity: str, start: int, size: int, check: Callable[[Buffer], None]
     ) -> Buffer:
         """An extent of one part."""
         return self.read_parts(Extent(path, file_bytes, identity, [start, start + size]), lambda _, got: check(got))[0]
