@@ -71,16 +71,18 @@ def starts():
     )
 
 
-def waits(data, step_s, seconds, **options):
-    """A loop whose step is pure Python, so it holds the GIL: how much slower it runs, and its waits for batches."""
+def waits(data, step_s, seconds, holds_gil, **options):
+    """How much slower a loop runs, and its waits for batches. Its step is pure Python, or waits as for a GPU."""
 
     def spin(count):
         started = time.perf_counter()
+        if not holds_gil:
+            time.sleep(step_s)
         for _ in range(count):
             pass
         return time.perf_counter() - started
 
-    count = int(1e6 * step_s / min(spin(10**6) for _ in range(5)))
+    count = int(1e6 * step_s / min(spin(10**6) for _ in range(5))) if holds_gil else 0
     alone = np.mean([spin(count) for _ in range(int(1 / step_s))])
     batches, steps, pauses = iter(wdsload.load(data, 32, epochs=None, **options)), [], []
     started = time.perf_counter()
@@ -97,7 +99,8 @@ def waits(data, step_s, seconds, **options):
 
 
 def busy_loops():
-    yield "a 5 ms step that holds the GIL", in_fork(partial(waits, main_windows(), 0.005, 12))
+    yield "a 5 ms step that holds the GIL", in_fork(partial(waits, main_windows(), 0.005, 12, True))
+    yield "a 5 ms step that sleeps", in_fork(partial(waits, main_windows(), 0.005, 12, False))
 
 
 def rate(data):
@@ -115,7 +118,9 @@ def slow_network():
         resume = partial(first_batch, large, state, 6000, steps_per_epoch=3_000_000)
         yield "30 ms: resume in the middle of 200 G tokens", in_fork(resume)
         yield "30 ms: rate", in_fork(partial(rate, url))
-        yield "30 ms: a consumer of 2 M tokens/s", in_fork(partial(waits, url, 32 * 1024 / 2e6, 12))
+        for name, holds_gil in (("sleeps", False), ("holds the GIL", True)):
+            consumer = partial(waits, url, 32 * 1024 / 2e6, 12, holds_gil)
+            yield f"30 ms: a consumer of 2 M tokens/s that {name}", in_fork(consumer)
 
 
 def bytes_read(data, world_size):

@@ -298,6 +298,14 @@ def test_the_hub_gets_the_token_and_its_storage_host_does_not(web, origin, front
     assert {request.headers["Authorization"] for request in storage.log} == {None}
 
 
+def test_the_rate_limit_of_the_hub_is_waited_out_beyond_the_timeout(web, front, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", front)
+    answers = iter([(429, {"RateLimit": '"resolvers";r=0;t=1'})])
+    front.rule = lambda request: next(answers, request.path.partition("/resolve/main")[2])
+    assert len(load("hf://datasets/owner/name/web", timeout=0.9, storage_options={"token": False})) == len(load(web))
+    assert front.log[1].time_s - front.log[0].time_s >= 1
+
+
 def test_the_writer_lists_and_reads_a_folder_on_the_hub(tmp_path, front, cli, monkeypatch):
     # For its user agent, the library would ask its default endpoint, whatever the one given.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
@@ -358,6 +366,10 @@ def test_bad_locations_and_options_are_named():
         load(f"http://{servers.HOST}:1/web", storage_options={"header": {}})
     with pytest.raises(wdsload.OptionError, match="hf://datasets/OWNER/NAME"):
         load("hf://owner/name")
+    with pytest.raises(wdsload.OptionError, match="socks5.*HTTP proxy"):
+        load(f"http://{servers.HOST}:1/web", storage_options={"proxy": f"socks5://{servers.HOST}:1"})
+    with pytest.raises(wdsload.OptionError, match="absent.pem cannot be read"):
+        load(f"https://{servers.HOST}:1/web", storage_options={"ca_file": "absent.pem"})
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")

@@ -187,3 +187,14 @@ def test_neighbours_in_the_order_come_from_all_over_the_data(million):
     ids = loader.batch_at(700)["sample_id"]
     assert len(set(ids // 128)) >= 500
     assert np.histogram(ids, 4, (0, 1_000_000))[0].min() > 80
+
+
+def test_a_shell_in_one_of_several_slurm_tasks_is_asked_for_its_rank(tmp_path, monkeypatch):
+    loader = load(counting_windows(tmp_path / "data", 64))
+    for name, value in {"PROCID": "0", "NTASKS": "4", "STEP_ID": "0", "PTY_PORT": "1", "TASK_PID": "1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr("os.ctermid", lambda: tmp_path / "terminal")
+    assert loader.world_size == 4
+    (tmp_path / "terminal").touch()
+    with pytest.raises(wdsload.OptionError, match="srun --pty.*rank=0 and world_size=1"):
+        next(iter(loader))

@@ -15,7 +15,7 @@ from corpora import counting_windows, files_of, load, plain_batches, write_jsonl
 import wdsgen
 import wdsload
 from wdsgen.output.destination import RemoteDestination, open_destination
-from wdsload.storage import Access
+from wdsload.storage import Access, open_store
 
 s3fs = pytest.importorskip("s3fs")
 
@@ -218,3 +218,16 @@ def test_the_lease_of_a_killed_run_does_not_block(tmp_path, bucket, out):
         )
     counting_windows(out, 4)
     assert objects(bucket, out) == files_of(counting_windows(tmp_path / "local", 4))
+
+
+def test_requester_pays_sends_the_header_that_it_signs(web, out, front):
+    assert plain_batches(load(out, storage_options={"requester_pays": True})) == plain_batches(load(web))
+    assert front.log[-1].headers["x-amz-request-payer"] == "requester"
+
+
+def test_urls_are_signed_for_the_region_of_the_bucket(monkeypatch):
+    """Signing alone, which makes no request."""
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "af-south-1")
+    hosts = [open_store(f"s3://{name}/web")._locate("file")[0].host for name in ("plain", "with.dots")]
+    assert hosts == ["plain.s3.af-south-1.amazonaws.com", "s3.af-south-1.amazonaws.com"]

@@ -16,6 +16,7 @@ from corpora import counting_windows, load, numbered_pages, plain, plain_batches
 
 import wdsgen
 import wdsload
+from wdsload import transport
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital.*")
 needs_proc = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
@@ -176,3 +177,14 @@ def test_tensors_come_through_workers_whole(data):
     torch = pytest.importorskip("torch")
     workers, reference = through(wdsload.load(data, 3), num_workers=2), wdsload.load(data, 3)
     torch.testing.assert_close(list(workers), list(reference), rtol=0, atol=0)
+
+
+def test_tensors_cross_to_another_process_unchanged_whatever_their_range():
+    torch = pytest.importorskip("torch")
+    extremes = [(0, 255), (0, 256), (-100, 127), (-100, 128), (-129, 5), (0, 65536), (-1, 2**31), (-(2**63), 2**63 - 1)]
+    batch = {str(pair): torch.tensor(pair).repeat(3000, 1).T for pair in extremes}
+    batch.update(half=torch.ones(3, dtype=torch.bfloat16), flag=torch.tensor(True), empty=torch.ones(0, 4))
+    for sent in (transport.dumps(batch), pickle.dumps(copy.copy(transport.Parcel(batch)))):
+        arrived = pickle.loads(sent)
+        assert type(arrived) is dict
+        torch.testing.assert_close(arrived, batch, rtol=0, atol=0)

@@ -12,14 +12,16 @@ from wdsload.catalog import Catalog
 from wdsload.chunks import plan_chunks
 from wdsload.collate.rows import SAMPLE, SHARD, Batch, Bundle, Maker, Rows, Tally
 from wdsload.collate.tensors import tensor_maker
-from wdsload.collators import COLLATORS
-from wdsload.device import Feeder, Sent, open_link
+from wdsload.device import Feeder, open_link
 from wdsload.format.tar import key_after
 from wdsload.order.plan import Cursor, Step
 from wdsload.planner import Blend, Planner
 from wdsload.reader import Read, read_bundles
-from wdsload.shelves import open_shelf
-from wdsload.threads import map_ahead, shut_down
+from wdsload.threads import run_ahead, shut_down
+
+SLOW_STEP_S = 0.001
+MAX_STEPS_AHEAD, AHEAD_BYTES = 16, 2 << 20
+"""Batches made at a time on a thread, and the bytes of their samples."""
 
 Delivery = tuple[Batch | None, Cursor, Tally, int]
 """One step: its batch, the cursor after it, and its tally and place in that. A rank may have no single sample."""
@@ -30,20 +32,25 @@ def deliver(
 ) -> Generator[Delivery, None, None]:
     """The batch of each step. `sharers` counts the ranks and workers that share the stream. It closes the catalog."""
     _keep_freed_memory()
-    options, kind = catalog.options, catalog.content.kind
+    options = catalog.options
     chunks = plan_chunks(steps, planner.locator(catalog, blend), catalog, planner.chunk_rows(blend, sharers))
-    with contextlib.ExitStack() as stack:
-        stack.callback(catalog.close)
-        collate, shelf = COLLATORS[kind](catalog), open_shelf(catalog, sum(blend.lanes))
-        read = read_bundles(chunks, catalog, shelf, collate, planner.bytes_per_row)
-        stack.callback(read.close)
-        if options.device is not None:
-            yield from _on_device(read, Feeder(open_link(options.device)))
+    read = read_bundles(chunks, catalog, sum(blend.lanes), planner.bytes_per_row)
+    pool = ThreadPoolExecutor(1, "wdsload-collate")
+    try:
+        if options.device is None:
+            make = tensor_maker("numpy" if catalog.content.kind == "foreign" else options.tensors)
+            count = min(MAX_STEPS_AHEAD, AHEAD_BYTES // (planner.rows_per_step() * planner.bytes_per_row))
+            yield from run_ahead(pool, _deliveries(read, catalog, make), max(1, int(count)), SLOW_STEP_S)
             return
-        make = tensor_maker("numpy" if kind == "foreign" else options.tensors)
-        for bundle, rows, cursors in read:
-            batches = bundle.batches(make) if options.batched else _samples(bundle, rows, catalog, make)
-            yield from zip(batches, cursors, itertools.repeat(bundle.tally), itertools.count())
+        feeder = Feeder(open_link(options.device))
+        sending = ((feeder.send(batch or {}), rest) for batch, *rest in _deliveries(read, catalog, np.asarray))
+        for sent, (cursor, tally, step) in run_ahead(pool, sending, 1, 0):
+            yield feeder.receive(sent), cursor, tally, step
+    finally:
+        catalog.close()  # Ends any read that the pool's thread is waiting for.
+        shut_down(pool)
+        with contextlib.suppress(ValueError):  # The garbage collector has called this from inside it.
+            read.close()
 
 
 @functools.cache
@@ -53,6 +60,18 @@ def _keep_freed_memory() -> None:
     It stops doing so up to the size of the largest block that it has seen freed, so this frees one, untouched.
     """
     bytes(31 << 20)
+
+
+def _deliveries(read: Iterator[Read], catalog: Catalog, make: Maker) -> Iterator[Delivery]:
+    return itertools.chain.from_iterable(
+        zip(
+            bundle.batches(make) if catalog.options.batched else _samples(bundle, rows, catalog, make),
+            cursors,
+            itertools.repeat(bundle.tally),
+            itertools.count(),
+        )
+        for bundle, rows, cursors in read
+    )
 
 
 def _samples(bundle: Bundle, rows: Rows, catalog: Catalog, make: Maker) -> Iterator[Batch | None]:
@@ -70,22 +89,3 @@ def _samples(bundle: Bundle, rows: Rows, catalog: Catalog, make: Maker) -> Itera
 def _with_key(sample: Batch, key: str) -> Batch:
     sample["__key__"] = key
     return sample
-
-
-def _on_device(read: Iterator[Read], feeder: Feeder) -> Iterator[Delivery]:
-    """A thread cuts and sends the next batch while the model works on this one."""
-
-    def steps() -> Iterator[tuple[Iterator[Batch], Cursor, Tally, int]]:
-        for bundle, _, cursors in read:
-            batches = bundle.batches(np.asarray)
-            yield from ((batches, cursor, bundle.tally, step) for step, cursor in enumerate(cursors))
-
-    def send(job: tuple[Iterator[Batch], Cursor, Tally, int]) -> tuple[Sent, Cursor, Tally, int]:
-        return feeder.send(next(job[0])), *job[1:]
-
-    pool = ThreadPoolExecutor(1, "wdsload-collate")
-    try:
-        for sent, cursor, tally, step in map_ahead(pool, send, steps(), 1):
-            yield feeder.receive(sent), cursor, tally, step
-    finally:
-        shut_down(pool)

@@ -7,30 +7,30 @@ import msgspec
 
 from wdsload.catalog import MAX_REQUESTS
 from wdsload.format.blocks import Block
-from wdsload.format.codecs import Buffer
+from wdsload.format.codecs import BLOCK_BYTES
 from wdsload.threads import shut_down
 
 REQUESTED_AHEAD_BYTES = 24 << 20
-JOINED_AHEAD_BYTES = 64 << 20
-"""How far ahead a block may be fetched along with a neighbour that is needed sooner."""
+JOINED_AHEAD_BYTES, LEAST_JOINED_AHEAD_BYTES = 160 << 20, 48 << 20
+"""How far ahead a block may be fetched along with a neighbour that is needed sooner, less what the lanes hold."""
 MAX_REQUEST_BYTES = 2 << 20
 
 
 class Download(msgspec.Struct, gc=False):
     id: int
     block: Block
-    request: Future[list[Buffer]] | None = None
-    part: int = 0
+    request: Future[dict[int, bytes]] | None = None
 
-    def wait(self) -> Buffer:
+    def take(self) -> bytes:
         assert self.request
-        return self.request.result()[self.part]
+        return self.request.result().pop(self.id)
 
 
 class Downloads:
-    """Only `Download.wait` may be called from another thread than the consumer's."""
+    """Only `Download.take` may be called from another thread than the consumer's."""
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: int) -> None:
+        self._window_bytes = max(LEAST_JOINED_AHEAD_BYTES, JOINED_AHEAD_BYTES - lanes * BLOCK_BYTES)
         self._pool = ThreadPoolExecutor(MAX_REQUESTS, "wdsload-fetch")
         self._unrequested: deque[Download] = deque()
         self._joinable: dict[int, Download] = {}
@@ -39,7 +39,7 @@ class Downloads:
     @property
     def wants_more(self) -> bool:
         """Whether knowing more of the order would let it join more requests."""
-        return self._known_bytes < JOINED_AHEAD_BYTES
+        return self._known_bytes < self._window_bytes
 
     def expect(self, block_id: int, block: Block) -> Download:
         """Blocks must be expected in order of need. Neighbours have consecutive ids."""
@@ -73,6 +73,12 @@ class Downloads:
             while size_bytes < MAX_REQUEST_BYTES and (neighbour := self._joinable.pop(block_id, None)):
                 add(neighbour)
                 block_id, size_bytes = block_id + direction, size_bytes + neighbour.block.stored_bytes
-        request = self._pool.submit(download.block.dataset.read_blocks, [joined.block for joined in run])
-        for part, joined in enumerate(run):
-            joined.request, joined.part = request, part
+        request = self._pool.submit(_fetch, {joined.id: joined.block for joined in run})
+        for joined in run:
+            joined.request = request
+
+
+def _fetch(blocks: dict[int, Block]) -> dict[int, bytes]:
+    """Copies, so that a block that is needed late does not keep its neighbours in memory."""
+    adjacent = list(blocks.values())
+    return dict(zip(blocks, map(bytes, adjacent[0].dataset.read_blocks(adjacent)), strict=True))

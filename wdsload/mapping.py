@@ -1,6 +1,5 @@
 """The `map` stage: one result for each item, in order, from this process or from workers."""
 
-import io
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,6 +18,7 @@ import numpy as np
 
 from wdsload.errors import OptionError, WdsError
 from wdsload.threads import map_ahead
+from wdsload.transport import dumps
 
 _function: Callable[[Any], Any]
 
@@ -36,7 +36,7 @@ class Map:
         try:
             pool.submit(int).result()  # Forks the workers now, before the reader has threads.
             first_seed = random.getrandbits(31)
-            jobs = ((seed, _dumps(item)) for seed, item in enumerate(items, first_seed))
+            jobs = ((seed, dumps(item)) for seed, item in enumerate(items, first_seed))
             yield from map(pickle.loads, map_ahead(pool, _run_job, jobs, 2 * self.num_workers))
         except BrokenProcessPool as error:
             raise WdsError(
@@ -54,25 +54,6 @@ class Map:
         if isinstance(item, dict) and isinstance(result, dict) and "__key__" in item:
             result.setdefault("__key__", item["__key__"])
         return result
-
-
-class _Pickler(pickle.Pickler):
-    """For the pipe to our own workers. Tensors go as arrays, which is quicker than shared memory and leaves none."""
-
-    def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch and type(value) is torch.Tensor and not value.requires_grad:
-            try:
-                return torch.from_numpy, (value.numpy(),)
-            except TypeError:  # A type or device that NumPy lacks.
-                pass
-        return NotImplemented
-
-
-def _dumps(value: Any) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file, protocol=4).dump(value)
-    return file.getvalue()
 
 
 def _start_worker(function: Callable[[Any], Any]) -> None:
@@ -98,4 +79,4 @@ def _run_job(job: tuple[int, bytes]) -> bytes:
     np.random.seed(seed)  # noqa: NPY002
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
-    return _dumps(_function(item))
+    return dumps(_function(item))

@@ -37,10 +37,10 @@ class _Task:
 class Prefetcher:
     """Takes block ids in order of need, and hands the decoded blocks back in that order."""
 
-    def __init__(self, catalog: Catalog, shelf: Shelf) -> None:
+    def __init__(self, catalog: Catalog, shelf: Shelf, lanes: int) -> None:
         self._catalog, self._shelf = catalog, shelf
         self._decoders = ThreadPoolExecutor(min(MAX_DECODE_THREADS, max(1, available_cores() - 1)), "wdsload-decode")
-        self._downloads = Downloads() if catalog.remote else None
+        self._downloads = Downloads(lanes) if catalog.remote else None
         self._waiting: deque[_Load] = deque()
         self._tasks: deque[_Task] = deque()
         self._blocks: list[Block] = []
@@ -120,6 +120,6 @@ class Prefetcher:
     def _decode(self, loads: list[_Load], rooms: list[Any]) -> list[Any]:
         fill = self._shelf.fill
         return [
-            fill(block, download.wait() if download else block.dataset.read_block(block), room)
+            fill(block, download.take() if download else block.dataset.read_block(block), room)
             for (block, download), room in zip(loads, rooms, strict=True)
         ]

@@ -28,8 +28,26 @@ def current_rank() -> Rank:
     )
     sizes = [name for name in ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") if name in os.environ]
     if in_step and sizes and "SLURM_PROCID" in os.environ:
-        return _from_variables("SLURM_PROCID", sizes[0])
+        found = _from_variables("SLURM_PROCID", sizes[0])
+        if found.world_size > 1 and _is_under_interactive_task():
+            raise OptionError(
+                f"This is the terminal of srun --pty, in a step of {found.world_size} tasks, so it is not clear whether"
+                " other ranks read the rest of the data. Pass rank=0 and world_size=1 to read all of it, or start the"
+                " job with srun or torchrun."
+            )
+        return found
     return Rank(0, 1)
+
+
+def _is_under_interactive_task() -> bool:
+    """The tasks of a further `srun` inherit the variable, but have no terminal."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _from_variables(rank_name: str, size_name: str) -> Rank:

@@ -11,10 +11,11 @@ import numpy as np
 
 from wdsload.catalog import Catalog
 from wdsload.chunks import Chunk
-from wdsload.collate.rows import Bundle, Collator, Rows
+from wdsload.collate.rows import Bundle, Rows
+from wdsload.collators import COLLATORS
 from wdsload.order.plan import Cursor
 from wdsload.prefetch import Prefetcher
-from wdsload.shelves import Shelf
+from wdsload.shelves import Shelf, open_shelf
 from wdsload.threads import map_ahead, shut_down
 
 MAX_CHUNKS_AHEAD = 16
@@ -29,16 +30,17 @@ class Read(NamedTuple):
 
 
 def read_bundles(
-    chunks: Iterator[Chunk], catalog: Catalog, shelf: Shelf, collate: Collator, bytes_per_row: float
+    chunks: Iterator[Chunk], catalog: Catalog, lanes: int, bytes_per_row: float
 ) -> Generator[Read, None, None]:
     """Some steps at a time, ready to be cut into batches.
 
     All background work is set going from here, so none outlives this generator. It closes the catalog.
     """
+    collate = COLLATORS[catalog.content.kind](catalog)
     bundle_rows = min(BUNDLE_ROWS, BUNDLE_BYTES // bytes_per_row)
-    prefetcher, planner = Prefetcher(catalog, shelf), ThreadPoolExecutor(1, "wdsload-plan")
+    shelf = open_shelf(catalog, lanes)
+    prefetcher, planner = Prefetcher(catalog, shelf, lanes), ThreadPoolExecutor(1, "wdsload-plan")
     held: dict[int, int] = {}
-    overdue: list[int] = []
     try:
         planned: Iterator[Chunk | None] = chunks
         if catalog.remote:  # Planning may wait for an index. Otherwise a thread would cost more than it saves.
@@ -57,8 +59,6 @@ def read_bundles(
                 bundle = collate(rows)
                 prefetcher.start()  # Not before: the threads would contend for the GIL with the work above.
                 yield Read(bundle, rows, cursors)
-                if catalog.options.device is not None:  # Its thread runs a step behind, and may still read these.
-                    done, overdue = overdue, done  # noqa: PLW2901
                 shelf.release(done)
     finally:
         catalog.close()

@@ -18,7 +18,8 @@ from wdsload.planner import Planner
 from wdsload.ranks import Rank, current_rank
 from wdsload.resharding import refuse_second_split
 from wdsload.stats import Stats
-from wdsload.workers import current_worker, in_one_storage, is_spawning
+from wdsload.transport import Parcel
+from wdsload.workers import current_worker, is_spawning
 
 Stages = Callable[[Iterator[Batch]], Iterator[Any]]
 
@@ -127,7 +128,6 @@ class BatchSource:
         stride = worker.count if worker else 1
 
         note = self.stats.note
-        has_tensors = self.options.tensors == "torch" and self.planner.catalog.content.kind != "foreign"
 
         def take_over(cursor: Cursor) -> None:
             if restores != self._restores:
@@ -151,7 +151,7 @@ class BatchSource:
             for delivery in deliveries:
                 record(delivery)
                 if delivery[0] is not None:
-                    yield in_one_storage(delivery[0]) if worker and has_tensors else delivery[0]
+                    yield delivery[0]
 
         with contextlib.ExitStack() as stack:
             catalog = stack.enter_context(contextlib.closing(self.planner.catalog.reconnect()))
@@ -171,7 +171,7 @@ class BatchSource:
                 while pending and not count(pending.popleft()):
                     pass
                 self.stats.wait_s += time.perf_counter() - asked
-                yield item
+                yield Parcel(item) if worker and type(item) is dict else item
                 asked = time.perf_counter()
             for delivery in pending:
                 count(delivery)

@@ -1,9 +1,11 @@
 """Work done ahead of its consumer, in order and bounded."""
 
+import itertools
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import TypeVar
 
@@ -36,3 +38,32 @@ def map_ahead(
     finally:
         for future in pending:
             future.cancel()
+
+
+def run_ahead(pool: Executor, items: Iterator[Item], count: int, slow_s: float) -> Generator[Item, None, None]:
+    """`items`, made `count` at a time on the pool while each is used for more than `slow_s`, and else on demand.
+
+    Beside a training step, the pool's work is hidden. Beside a quicker consumer, it would only contend for the GIL.
+    """
+
+    def make(group: list[Item]) -> None:
+        for item in itertools.islice(items, count):
+            group.append(item)  # One by one, so that those before an error are kept.
+
+    ready: list[Item] = []
+    is_slow = not slow_s
+    while True:
+        coming: list[Item] = []
+        making = pool.submit(make, coming) if is_slow else None
+        group = iter(ready) if making or ready else itertools.islice(items, count)
+        if first := list(itertools.islice(group, 1)):
+            started = time.perf_counter()
+            yield first.pop()
+            is_slow = time.perf_counter() - started >= slow_s
+            yield from group
+        elif not making:
+            return None
+        if making and (making.exception() or len(coming) < count):
+            yield from coming
+            return making.result()
+        ready = coming

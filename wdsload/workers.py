@@ -79,14 +79,3 @@ def join_loop(note: dict[str, Any], worker: Worker, number: int, begin: Callable
     loop["joined"].append(worker.id)
     note["loops"] = [loop for loop in loops if len(loop["joined"]) < loop["name"][1]][-_MAX_OPEN_LOOPS:]
     return loop["start"]
-
-
-def in_one_storage(batch: dict[str, Any]) -> dict[str, Any]:
-    """A worker sends each storage through a shared-memory file of its own, which costs more than a copy."""
-    torch = sys.modules["torch"]
-    tensors = {key: value for key, value in batch.items() if torch.is_tensor(value)}
-    sizes = [tensor.nbytes + -tensor.nbytes % 8 for tensor in tensors.values()]
-    parts = torch.empty(sum(sizes), dtype=torch.uint8).split(sizes)
-    for (key, tensor), part in zip(tensors.items(), parts, strict=True):
-        batch[key] = part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-    return batch

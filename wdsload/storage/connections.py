@@ -2,8 +2,10 @@
 
 import base64
 import contextlib
+import functools
 import os
 import socket
+import ssl
 import threading
 import urllib.request
 import weakref
@@ -12,6 +14,7 @@ from urllib.parse import unquote
 
 import urllib3
 
+from wdsload.errors import OptionError
 from wdsload.storage.secrecy import unlogged
 
 MAX_CONNECTIONS = 64
@@ -19,6 +22,22 @@ MAX_CONNECTIONS = 64
 
 def basic_credentials(auth: str) -> str:
     return "Basic " + base64.b64encode(unquote(auth).encode()).decode()
+
+
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        version = ca_file and os.stat(ca_file).st_mtime_ns
+        return _loaded_context(ca_file, (version, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")))
+    except OSError:
+        raise OptionError(f"{ca_file} cannot be read as a file of certificates. Check ca_file.") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _loaded_context(ca_file: str | None, version: object) -> ssl.SSLContext:
+    """Loading the authorities takes tens of milliseconds, which urllib3 would spend on every connection."""
+    context: ssl.SSLContext = urllib3.util.create_urllib3_context()
+    context.load_verify_locations(ca_file) if ca_file else context.load_default_certs()
+    return context
 
 
 class Connections:
@@ -59,12 +78,18 @@ class Connections:
                 pool.close()
 
     def _new_pool(self, url: urllib3.util.Url) -> tuple[Any, bool]:
-        settings: dict[str, Any] = {"maxsize": MAX_CONNECTIONS, "ca_certs": self._ca_file}
+        settings: dict[str, Any] = {"maxsize": MAX_CONNECTIONS}
         proxy = self._proxy
         if proxy is None and not urllib.request.proxy_bypass(url.netloc or ""):
             proxy = urllib.request.getproxies().get(url.scheme or "")
+        if url.scheme == "https":
+            settings["ssl_context"] = _tls_context(self._ca_file)
         if proxy:
             via = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+            if via.scheme not in ("http", "https"):
+                raise OptionError(f"The proxy is a {via.scheme}:// one. Name an HTTP proxy, or set no_proxy.")
+            if via.scheme == "https":
+                settings["proxy_ssl_context"] = _tls_context(self._ca_file)
             login = {"Proxy-Authorization": basic_credentials(via.auth)} if via.auth else {}
             manager: Any = urllib3.ProxyManager(via._replace(auth=None).url, proxy_headers=login, **settings)
         else:

@@ -112,6 +112,8 @@ class HttpStore(RemoteStore):
                 ) from None
             self._resolved.pop(path, None)  # A redirect may have led to a mirror that is gone.
             raise _transient(error) from None
+        except OptionError:
+            raise
         except ValueError:  # Its text would quote the header.
             raise OptionError(f"A header for {self.describe(path)} holds a character that HTTP forbids.") from None
 

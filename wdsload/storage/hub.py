@@ -2,12 +2,14 @@
 
 import os
 import re
+from typing import Any
 from urllib.parse import quote, unquote
 
 from urllib3.util import Url
 
 from wdsload.errors import OptionError
 from wdsload.storage.http import HttpStore
+from wdsload.storage.retry import TransientError
 
 _LOCATION = re.compile(r"hf://(datasets/[^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
 
@@ -15,6 +17,12 @@ _LOCATION = re.compile(r"hf://(datasets/[^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[
 class HubStore(HttpStore):
     _option_names = HttpStore._option_names | {"token", "endpoint"}
     _how_to_log_in = 'Check the name; for a private or gated dataset, set HF_TOKEN or run "hf auth login".'
+
+    def _explain(self, path: str, response: Any, aged: bool) -> Exception:
+        """The Hub counts requests in windows of five minutes, and tells the rest of this one in a header of its own."""
+        if response.status == 429 and (match := re.search(r"\bt=(\d{1,3})\b", response.headers.get("RateLimit", ""))):
+            return TransientError("status 429", int(match[1]), is_quota=True)
+        return super()._explain(path, response, aged)
 
     def _locate(self, path: str) -> tuple[Url, dict[str, str]]:
         import huggingface_hub

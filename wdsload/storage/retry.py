@@ -25,9 +25,10 @@ _jitter = random.SystemRandom()  # The user's seeded generator must not move, an
 class TransientError(Exception):
     """A fault that may pass. Its text holds no URL."""
 
-    def __init__(self, reason: str, retry_after_s: float = 0.0) -> None:
+    def __init__(self, reason: str, retry_after_s: float = 0.0, *, is_quota: bool = False) -> None:
+        """The wait for a quota to be renewed does not count as a lack of progress, once for each read."""
         super().__init__(reason)
-        self.retry_after_s = retry_after_s
+        self.retry_after_s, self.is_quota = retry_after_s, is_quota
 
 
 def persist(attempt: Callable[[float], Result], name: str, access: Access, closed: threading.Event) -> Result:
@@ -35,6 +36,7 @@ def persist(attempt: Callable[[float], Result], name: str, access: Access, close
     deadline = time.monotonic() + access.timeout_s
     stall_s = min(FIRST_STALL_S, access.timeout_s / 8)
     failures = damaged = 0
+    has_waited = False
     while not closed.is_set():
         started = time.monotonic()
         try:
@@ -50,6 +52,9 @@ def persist(attempt: Callable[[float], Result], name: str, access: Access, close
                 deadline += max(0.0, elapsed_s - stall_s)  # A long download made progress until its last stall.
             if elapsed_s >= stall_s:
                 stall_s *= 1.25  # The server may be slow, not stalled.
+            if fault.is_quota and not has_waited:
+                deadline, has_waited = deadline + fault.retry_after_s, True
+                _log.warning("%s: %s. Waiting %.0f s for the rate limit.", name, fault, fault.retry_after_s)
             failures += 1
             backoff_s = min(LONGEST_PAUSE_S, access.timeout_s / 8, FIRST_PAUSE_S * 2 ** min(failures, 16))
             pause_s = fault.retry_after_s + backoff_s * _jitter.uniform(0.5, 1)

@@ -1,5 +1,7 @@
 """`s3://BUCKET/FOLDER`. botocore finds the credentials and signs one URL for each file; the rest is plain HTTP."""
 
+import functools
+import hashlib
 import os
 import threading
 from typing import Any
@@ -17,14 +19,16 @@ SIGNATURE_LIFE_S = 3600
 
 
 class _Signer:
-    """A botocore client takes a tenth of a second to make, so the connections of one process share it."""
-
     def __init__(self) -> None:
-        self.pid, self.lock = os.getpid(), threading.Lock()
+        self.lock = threading.Lock()
         self.client: Any = None
+        self.region: str | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Signer, ()
+
+@functools.lru_cache(maxsize=16)
+def _signer(identity: str) -> _Signer:
+    """A botocore client takes a tenth of a second to make, so the stores that would make equal ones share one."""
+    return _Signer()
 
 
 class S3Store(HttpStore):
@@ -37,19 +41,23 @@ class S3Store(HttpStore):
         "Check that the credentials (AWS_ACCESS_KEY_ID, AWS_PROFILE or storage_options) are current and allow"
         " s3:GetObject. S3 also answers so for a file that does not exist."
     )
-    _signer: _Signer | None = None
-    _region: str | None = None
+    _per_connection = (*HttpStore._per_connection, "_signer")
 
     def _connect(self) -> None:
         super()._connect()
-        if self._signer is None or self._signer.pid != os.getpid():
-            self._signer = _Signer()
+        variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        identity = repr((os.getpid(), self._bucket_and_folder()[0], self.access.options, variables))
+        self._signer = _signer(hashlib.sha256(identity.encode(errors="replace")).hexdigest())
+
+    def _bucket_and_folder(self) -> tuple[str, str]:
+        bucket, _, folder = self.location[len("s3://") :].partition("/")
+        return bucket, folder.strip("/")
 
     def _ca_file(self) -> str | None:
-        return super()._ca_file() or os.environ.get("AWS_CA_BUNDLE")
+        verify = self.access.options.get("client_kwargs", {}).get("verify")
+        return super()._ca_file() or (verify if isinstance(verify, str) else os.environ.get("AWS_CA_BUNDLE"))
 
     def _request(self, path: str, start: int, stop: int | None, stall_s: float) -> Body:
-        assert self._signer
         client = self._signer.client
         try:
             return super()._request(path, start, stop, stall_s)
@@ -64,11 +72,10 @@ class S3Store(HttpStore):
 
     def _locate(self, path: str) -> tuple[Url, dict[str, str]]:
         errors = require("botocore.exceptions", "s3", "Reading s3://")
-        bucket, _, folder = self.location[len("s3://") :].partition("/")
-        request = {"Bucket": bucket, "Key": "/".join(part for part in (folder.strip("/"), path) if part)}
-        if self.access.options.get("requester_pays"):
-            request["RequestPayer"] = "requester"
-        assert self._signer
+        bucket, folder = self._bucket_and_folder()
+        request, headers = {"Bucket": bucket, "Key": "/".join(part for part in (folder, path) if part)}, {}
+        if self.access.options.get("requester_pays"):  # The signature covers this header, so it must be sent.
+            request["RequestPayer"] = headers["x-amz-request-payer"] = "requester"
         try:
             with self._signer.lock, unlogged():
                 self._signer.client = self._signer.client or self._new_client()
@@ -82,7 +89,7 @@ class S3Store(HttpStore):
             raise TransientError("the credentials could not be renewed") from None
         except (errors.BotoCoreError, errors.ClientError, ValueError) as error:
             raise StorageError(f"{self.describe()} cannot be signed: {error}. Check the AWS settings.") from None
-        return self._parse(url, path), {}
+        return self._parse(url, path), headers
 
     def _new_client(self) -> Any:
         import botocore.config
@@ -96,16 +103,23 @@ class S3Store(HttpStore):
             "aws_session_token": options.get("token"),
             "config": botocore.config.Config(signature_version=botocore.UNSIGNED if options.get("anon") else "s3v4"),
             **options.get("client_kwargs", {}),
-            **({"region_name": self._region} if self._region else {}),
+            **({"region_name": self._signer.region} if self._signer.region else {}),
         }
-        return botocore.session.Session(profile=options.get("profile")).create_client("s3", **settings)
+        session = botocore.session.Session(profile=options.get("profile"))
+        client: Any = session.create_client("s3", **settings)
+        if client.meta.endpoint_url.endswith(".amazonaws.com") and "addressing_style" not in (
+            client.meta.config.s3 or {}
+        ):
+            # Otherwise botocore signs for the global endpoint, which the newer regions refuse.
+            settings["config"] = settings["config"].merge(botocore.config.Config(s3={"addressing_style": "virtual"}))
+            client = session.create_client("s3", **settings)
+        return client
 
     def _refused(self, path: str, response: Any, aged: bool) -> None:
         """Sign again: for the bucket's own region, or with credentials that are looked up afresh."""
-        assert self._signer
         region = response.headers.get("x-amz-bucket-region")
-        moved = response.status in (301, 400) and region not in (None, self._region)
+        moved = response.status in (301, 400) and region not in (None, self._signer.region)
         if moved or aged:
             with self._signer.lock:
-                self._region, self._signer.client = region or self._region, None
+                self._signer.region, self._signer.client = region or self._signer.region, None
             raise TransientError(f"status {response.status}")
