@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -221,4 +222,5 @@ def remote_rows(stack: contextlib.ExitStack, wanted):
             OURS: ours(lambda: f"s3://bucket/{OURS}", 32),
             "LitData": theirs("LitData", MAIN, 32, url="s3://bucket/LitData"),
         }
-        yield Row("S3, cold", TOKENS, contenders, [upload], most_seconds=20)
+        # The pause lets the downloads of a warm-up end.
+        yield Row("S3, cold", TOKENS, contenders, [upload], partial(time.sleep, 2), most_seconds=20)

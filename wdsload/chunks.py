@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wdsload.arrays import Array, among, offsets, runs
+from wdsload.arrays import Array, among, distinct, offsets, runs
 from wdsload.catalog import Catalog
 from wdsload.collate.rows import FIELDS, PART, SAMPLE, SAMPLE_ID, SHARD, SOURCE_ID
 from wdsload.order.permutation import hashes
@@ -14,6 +14,7 @@ from wdsload.order.sources import Locator
 
 BLOCK_BITS = 24
 """A block's id is its shard's number, shifted by this, plus its own."""
+_TINY_ROWS = 512
 
 
 @dataclass
@@ -40,9 +41,10 @@ class Chunk:
 def plan_chunks(steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk_rows: int) -> Iterator[Chunk]:
     """A block is kept from its first use to its last, where a gap of a whole chunk counts as an end.
 
-    The first chunk is one step, so that the first batch does not wait for the planning of thousands.
+    Unless the data is tiny, the first chunk is one step, so that the first batch does not wait for thousands.
     """
-    chunks = (_locate(group, locator, catalog) for group in _grouped(steps, chunk_rows))
+    first_rows = min(chunk_rows, _TINY_ROWS) if catalog.positions.sum() <= _TINY_ROWS else 0
+    chunks = (_locate(group, locator, catalog) for group in _grouped(steps, first_rows, chunk_rows))
     if (first := next(chunks, None)) is None:
         return
     held = _schedule(first, np.empty(0, np.int64), first.blocks)
@@ -55,8 +57,8 @@ def plan_chunks(steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk
         chunk = following
 
 
-def _grouped(steps: Iterable[Step], chunk_rows: int) -> Iterator[list[Step]]:
-    group, room = [], 0
+def _grouped(steps: Iterable[Step], first_rows: int, chunk_rows: int) -> Iterator[list[Step]]:
+    group, room = [], first_rows
     for step in steps:
         group.append(step)
         room -= len(step[0]) or 1
@@ -83,7 +85,10 @@ def _locate(steps: list[Step], locator: Locator, catalog: Catalog) -> Chunk:
     facts[SOURCE_ID] = catalog.source_ids[places.shard]
     facts[SAMPLE_ID] = catalog.first_ids[places.shard] + places.position
     facts[PART], facts[SHARD], facts[SAMPLE] = part, places.shard, sample
-    blocks, block_of_row = np.unique((places.shard << BLOCK_BITS) + places.block, return_inverse=True)
+    by_visit = np.full(places.visit.max(initial=0) + 1, -1)  # There are far fewer visits to sort than rows.
+    by_visit[places.visit] = (places.shard << BLOCK_BITS) + places.block
+    blocks, _ = distinct(by_visit[by_visit >= 0])
+    block_of_row = blocks.searchsorted(by_visit)[places.visit]
     samples = sample - first_sample
     if repeats is not None:
         facts, block_of_row, samples = (values.repeat(repeats, axis=-1) for values in (facts, block_of_row, samples))

@@ -11,9 +11,11 @@ from wdsload.format.codecs import BLOCK_BYTES
 from wdsload.threads import shut_down
 
 REQUESTED_AHEAD_BYTES = 24 << 20
-JOINED_AHEAD_BYTES, LEAST_JOINED_AHEAD_BYTES = 160 << 20, 48 << 20
-"""How far ahead a block may be fetched along with a neighbour that is needed sooner, less what the lanes hold."""
-MAX_REQUEST_BYTES = 2 << 20
+HELD_BYTES, LEAST_HELD_BYTES = 128 << 20, 48 << 20
+"""For blocks that were fetched along with a neighbour that is needed sooner, less what the lanes hold decoded."""
+MAX_REQUEST_BYTES = 4 << 20
+_SHARES = 16
+"""A request takes only a part of the room that is left, so that requests stay about equal."""
 
 
 class Download(msgspec.Struct, gc=False):
@@ -30,7 +32,7 @@ class Downloads:
     """Only `Download.take` may be called from another thread than the consumer's."""
 
     def __init__(self, lanes: int) -> None:
-        self._window_bytes = max(LEAST_JOINED_AHEAD_BYTES, JOINED_AHEAD_BYTES - lanes * BLOCK_BYTES)
+        self._room_bytes = self._limit_bytes = max(LEAST_HELD_BYTES, HELD_BYTES - lanes * BLOCK_BYTES)
         self._pool = ThreadPoolExecutor(MAX_REQUESTS, "wdsload-fetch")
         self._unrequested: deque[Download] = deque()
         self._joinable: dict[int, Download] = {}
@@ -39,7 +41,7 @@ class Downloads:
     @property
     def wants_more(self) -> bool:
         """Whether knowing more of the order would let it join more requests."""
-        return self._known_bytes < self._window_bytes
+        return self._known_bytes < 1.5 * self._limit_bytes
 
     def expect(self, block_id: int, block: Block) -> Download:
         """Blocks must be expected in order of need. Neighbours have consecutive ids."""
@@ -60,6 +62,7 @@ class Downloads:
         """So many bytes have been used."""
         self._requested_bytes -= stored_bytes
         self._known_bytes -= stored_bytes
+        self._room_bytes += stored_bytes
 
     def close(self) -> None:
         shut_down(self._pool)
@@ -68,11 +71,13 @@ class Downloads:
         if self._joinable.get(download.id) is download:
             del self._joinable[download.id]
         run, size_bytes = deque([download]), download.block.stored_bytes
+        most_bytes = min(MAX_REQUEST_BYTES, self._room_bytes // _SHARES)
         for direction, add in ((1, run.append), (-1, run.appendleft)):
             block_id = download.id + direction
-            while size_bytes < MAX_REQUEST_BYTES and (neighbour := self._joinable.pop(block_id, None)):
+            while size_bytes < most_bytes and (neighbour := self._joinable.pop(block_id, None)):
                 add(neighbour)
                 block_id, size_bytes = block_id + direction, size_bytes + neighbour.block.stored_bytes
+        self._room_bytes -= size_bytes
         request = self._pool.submit(_fetch, {joined.id: joined.block for joined in run})
         for joined in run:
             joined.request = request

@@ -1,11 +1,11 @@
 """One block of a shard: from its stored bytes to its samples, with each step held against the index."""
 
 import struct
-import zlib
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import zstandard
+from isal import isal_zlib
 
 from wdsload.errors import DataError
 from wdsload.format.codecs import Buffer
@@ -17,7 +17,15 @@ from wdsload.format.samples import Wanted
 if TYPE_CHECKING:
     from wdsload.format.dataset import Dataset
 
-PARSE_ERRORS = (ValueError, LookupError, TypeError, zstandard.ZstdError, zlib.error, struct.error, msgspec.DecodeError)
+PARSE_ERRORS = (
+    ValueError,
+    LookupError,
+    TypeError,
+    zstandard.ZstdError,
+    isal_zlib.error,
+    struct.error,
+    msgspec.DecodeError,
+)
 
 
 class Block(msgspec.Struct, gc=False):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import zstandard
+from isal import isal_zlib
 
 from wdsload.format.tar import END_OF_ARCHIVE
 
@@ -61,7 +62,7 @@ class Gzip(Codec):
     def decompress(self, stored: Buffer, decoded_bytes: int) -> bytes:
         # No deflate stream starts with gzip's first byte, so only a shard's first block can match.
         start = len(self.opening) if stored[:1] == self.opening[:1] else 0
-        return zlib.decompressobj(wbits=-15).decompress(stored[start:], decoded_bytes)
+        return isal_zlib.decompressobj(wbits=-15).decompress(stored[start:], decoded_bytes)
 
     def decompress_into(self, stored: Buffer, room: memoryview) -> None:
         room[:] = self.decompress(stored, len(room))

@@ -60,6 +60,8 @@ class Places(NamedTuple):
     """In the shard."""
     key: Array
     """Differs from block to block and from pass to pass."""
+    visit: Array
+    """A small number, which the places of one block in one pass share."""
 
 
 class _Pass(NamedTuple):
@@ -155,7 +157,7 @@ class Locator:
 
     def _places(self, line: Array) -> Places:
         at = self._blocks[:, _START].searchsorted(line, "right") - 1
-        known = line < self._blocks[at, _END]
+        known = line < self._blocks[:, _END].take(at)
         if not known.all():
             was_hit = np.zeros(len(self._blocks), bool)
             was_hit[0] = was_hit[at[known]] = True
@@ -167,7 +169,7 @@ class Locator:
             self._blocks[:, column].take(at) for column in (_START, _END, _SHARD, _BLOCK, _FIRST, _KEY)
         )
         within = permute(line - start, end - start, key) if self._shuffle else line - start
-        return Places(shard, block, first, first + within, key)
+        return Places(shard, block, first, first + within, key, at)
 
     def _new_runs(self, line: Array) -> list[Array]:
         """The rows of the block table for the runs that hold these sorted places."""
