@@ -1,4 +1,4 @@
-from wdsgen.cli import main
+from wdsgen.cli import run
 
 if __name__ == "__main__":
-    main(prog_name="wdsgen")
+    run()

@@ -1,4 +1,4 @@
-"""Where units run: the user's executor, a Dask cluster, local processes, or this thread."""
+"""Where units run: the user's executor, a Dask cluster, or local processes."""
 
 import contextlib
 import os
@@ -6,9 +6,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import Executor
 
 from wdsgen.settings import RunSettings
 from wdsload.errors import WdsError
@@ -45,10 +44,3 @@ def _follow_parent(parent: int) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
-
-
-class InThisThread(Executor):
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        future: Future[Any] = Future()
-        future.set_result(function(*args, **kwargs))
-        return future

@@ -5,7 +5,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Executor, as_completed
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,7 +13,8 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from wdsgen.executors import InThisThread, open_executor
+from wdsgen.crew import Crew
+from wdsgen.executors import open_executor
 from wdsgen.output.destination import Destination, open_destination
 from wdsgen.output.publication import Publication, publishing
 from wdsgen.output.shards import ShardWriters
@@ -28,6 +29,8 @@ from wdsload.threads import available_cores
 
 THREADS_PER_PROCESS = 4
 """Reading and packing hold the GIL, so one process keeps only a few tokenizing threads busy."""
+BYTES_PER_PROCESS = 256_000_000
+"""The input that repays the start of one more process."""
 
 
 class UnitResult(msgspec.Struct):
@@ -43,8 +46,7 @@ class Bench:
     """What a unit works with."""
 
     writers: ShardWriters
-    pool: Executor
-    threads: int
+    crew: Crew
     advance: Callable[[int], None]
 
 
@@ -69,6 +71,8 @@ class Job:
     progress_unit: str
     stays_here: bool = False
     """Whether its units hold something that cannot go to another process, such as a pipe or a model."""
+    suits_threads: bool = False
+    """Whether nearly all its time is spent without the GIL, so that more processes would only take more memory."""
 
 
 def job_id(*parts: Any) -> str:
@@ -99,15 +103,28 @@ def run_job(job: Job, publication: Publication, run: RunSettings) -> tuple[UnitR
     total = sum(unit.size for unit in units)
     with progress_bar(total, total - sum(unit.size for unit in left), job.progress_unit, run.progress) as advance:
         workers = run.workers or available_cores()
-        processes = max(1, min(len(left), -(-workers // THREADS_PER_PROCESS)))
+        processes, threads = share_cores([unit.size for unit in left], workers, job.suits_threads)
         do = functools.partial(_run_unit, destination, folder, job.compression, job.shard_bytes)
         if job.stays_here or not (run.executor or run.scheduler or processes > 1):
-            results.update({unit.number: do(unit, workers, advance) for unit in left})
+            with Crew(workers) as crew:  # One for all units, since a tokenizer keeps a cache for each thread.
+                results.update({unit.number: do(unit, crew, advance) for unit in left})
         else:
-            threads = run.workers or 1 if run.executor or run.scheduler else -(-workers // processes)
+            threads = [run.workers or 1] * len(left) if run.executor or run.scheduler else threads
             with open_executor(run, processes) as executor:
-                results.update(_run_elsewhere(executor, functools.partial(do, threads=threads), left, advance))
+                results.update(_run_elsewhere(executor, do, left, threads, advance))
     return _joined([results[unit.number] for unit in units]), num_kept
+
+
+def share_cores(sizes: Sequence[int], workers: int, suits_threads: bool) -> tuple[int, list[int]]:
+    """How many processes to start for units of these sizes, and the threads for each unit."""
+    processes = -(-workers // THREADS_PER_PROCESS)
+    if not suits_threads and (repaid := sum(sizes) // BYTES_PER_PROCESS):
+        kept_busy = round(sum(sizes) / max(sizes))  # While the largest unit runs.
+        processes = max(processes, min(workers, repaid, kept_busy))
+    processes = max(1, min(processes, len(sizes)))
+    # The last round may have fewer units, which then share the cores of the idle processes.
+    rounds = [min(processes, len(sizes) - first) for first in range(0, len(sizes), processes)]
+    return processes, [(workers + at) // count for count in rounds for at in range(count)]
 
 
 def _finished(destination: Destination, folder: str) -> dict[int, UnitResult]:
@@ -126,26 +143,31 @@ def _run_unit(
     compression: Compression,
     shard_bytes: int,
     unit: Work,
-    threads: int,
+    crew: Crew,
     advance: Callable[[int], None] = lambda _: None,
 ) -> UnitResult:
     """Doing a unit twice, even at once, is harmless: both runs put the same bytes under the same names."""
-    pool = ThreadPoolExecutor(threads, "wdsgen") if threads > 1 else InThisThread()
-    try:
-        writers = ShardWriters(destination, f"{folder}/{unit.number}", compression, shard_bytes, pool, 2 * threads)
-        with no_library_threads():
-            result = unit(Bench(writers, pool, threads, advance))
-        result.shards = writers.finish()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    writers = ShardWriters(destination, f"{folder}/{unit.number}", compression, shard_bytes, crew)
+    with no_library_threads():
+        result = unit(Bench(writers, crew, advance))
+    result.shards = writers.finish()
     destination.write(f"{folder}/{unit.number}.done", msgspec.json.encode(result))
     return result
 
 
+def _with_crew(do: Callable[[Work, Crew], UnitResult], unit: Work, threads: int) -> UnitResult:
+    with Crew(threads) as crew:
+        return do(unit, crew)
+
+
 def _run_elsewhere(
-    executor: Executor, do: Callable[[Work], UnitResult], units: Sequence[Work], advance: Callable[[int], None]
+    executor: Executor,
+    do: Callable[[Work, Crew], UnitResult],
+    units: Sequence[Work],
+    threads: Sequence[int],
+    advance: Callable[[int], None],
 ) -> dict[int, UnitResult]:
-    futures = {executor.submit(do, unit): unit for unit in units}
+    futures = {executor.submit(_with_crew, do, unit, size): unit for unit, size in zip(units, threads, strict=True)}
     results = {}
     try:
         for future in as_completed(futures):

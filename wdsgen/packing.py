@@ -69,7 +69,7 @@ class WindowPacker:
     def _full_windows(self) -> Iterator[Samples]:
         held = join_runs(self._held)
         count = max(0, (self._num_held - self._length) // self._stride + 1)
-        at_once = max(1, EMIT_TOKENS // self._length)
+        at_once = max(1, 2 * EMIT_TOKENS // self._length)  # Or the few rows over a full batch would cost a call.
         for first in range(0, count, at_once):
             rows = slice(first * self._stride, min(count, first + at_once) * self._stride, self._stride)
             flags = {name: sliding_window_view(bits, self._length)[rows] for name, bits in held.flags().items()}

@@ -6,11 +6,11 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from wdsgen.crew import Crew
 from wdsgen.encoding import DocumentEncoder
 from wdsgen.inputs.discovery import OBJECTS
 from wdsgen.inputs.documents import DocumentReader, Exchange
@@ -108,8 +108,8 @@ def tokenized_copy(file: InputFile, opener: Opener, encode: DocumentEncoder, thr
     assert encode.encoder
     fragments = DocumentReader(opener, Notes(), encode.encoder.find_cut).read(Piece(file))
     path = os.path.join(folder, "tokenized-input")
-    with open(path, "wb") as copy, ThreadPoolExecutor(threads) as pool:
-        for encoded in map_ahead(pool, encode, batches(fragments, lambda fragment: fragment.size), threads):
+    with open(path, "wb") as copy, Crew(threads) as crew:
+        for encoded in map_ahead(crew, encode, batches(fragments, lambda fragment: fragment.size), crew.depth):
             assert encoded.fragments
             copy.write(encoded.fragments.runs.ids.tobytes())
     ids = _IdsOnDisk(path, np.dtype(encode.dtype))

@@ -178,7 +178,7 @@ class _Documents:
         alike = itertools.groupby(documents, lambda d: (d.content.has_bounds,) if type(d.content) is Ids else ())
         work = (batch for _, group in alike for batch in batches(group, lambda document: document.size))
         encode, highest_id = DocumentEncoder(encoder, content.vocab_size, content.dtype), 0
-        for encoded in map_ahead(bench.pool, encode, work, 2 * bench.threads - 1):
+        for encoded in map_ahead(bench.crew, encode, work, bench.crew.depth):
             highest_id = max(highest_id, encoded.highest_id)
             self._notes.counts.update(encoded.counts)
             for document, problem in encoded.bad:
@@ -244,7 +244,7 @@ class _Pages:
     def run(self, opener: Opener, bench: Bench, write: Write) -> int:
         pages = itertools.chain.from_iterable(map(PageReader(opener, self._notes).read, self._unit.pieces))
         work = batches(pages, lambda placed: sum(map(len, placed.page.questions + placed.page.answers)))
-        for encoded, counts in map_ahead(bench.pool, self._encode, work, 2 * bench.threads - 1):
+        for encoded, counts in map_ahead(bench.crew, self._encode, work, bench.crew.depth):
             self._notes.counts.update(counts)
             for route, samples in encoded.items():
                 write(route, [samples])

@@ -1,5 +1,7 @@
 """The `wdsgen` command. It imports nothing heavy until a command runs."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Any
@@ -45,3 +47,25 @@ def main(quiet: bool) -> None:
 
 for _command in (*writing.COMMANDS, *inspecting.COMMANDS):
     main.add_command(_command)
+
+
+def run() -> None:
+    """`main`, for a process that does nothing else."""
+    gc.set_threshold(50_000)  # Imports, tokenizers and records make many objects, and hardly any cycles.
+    if "teacher" not in sys.argv:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would spin on every core as it is imported.
+    has_succeeded = False
+
+    @atexit.register  # Before any library's, so that it runs after them.
+    def leave_at_once() -> None:
+        """Freeing a tokenizer or a model piece by piece takes up to a second."""
+        if has_succeeded:
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+            os._exit(0)
+
+    try:
+        main(prog_name="wdsgen")
+    except SystemExit as end:
+        has_succeeded = not end.code
+        raise

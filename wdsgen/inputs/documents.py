@@ -150,7 +150,7 @@ class DocumentReader:
             for number, line in read_lines(piece, self._opener, stream, origin):
                 index = self._next_record()
                 try:
-                    text = line.decode()
+                    text = line.rstrip(b"\r\n").decode()
                 except UnicodeDecodeError:
                     self._notes.bad(origin.place(number), not_encoded("utf-8"))
                     continue

@@ -46,7 +46,7 @@ def read_json(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Note
 def _second_look(line: bytes, origin: Origin, number: int, notes: Notes) -> Iterator[tuple[Origin, int, Any]]:
     """A line that is not strict JSON: blank, broken, or holding the NaN that Python's json module writes."""
     try:
-        if text := line.decode().strip("\ufeff\x1a \t\xa0"):
+        if text := line.decode().strip("\ufeff\x1a \t\xa0\r\n"):
             yield origin, number, _checked(json.loads(text))
         return
     except UnicodeDecodeError:

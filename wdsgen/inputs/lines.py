@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import io
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -23,10 +24,11 @@ def line_origin(piece: Piece, opener: Opener) -> Origin:
 
 
 def read_lines(piece: Piece, opener: Opener, stream: BinaryIO, origin: Origin) -> Iterator[tuple[int, bytes]]:
-    """Each line that starts in the piece, with its number there."""
+    """Each line that starts in the piece, with its number there. It keeps its line end."""
     number = 1
     for chunk in _chunks(piece, opener, stream):
-        lines = chunk.splitlines()
+        # readlines knows only "\n", and is twice as quick.
+        lines = chunk.splitlines(keepends=True) if b"\r" in chunk else io.BytesIO(chunk).readlines()
         if len(chunk) > MAX_RECORD_BYTES and not chunk.endswith(b"\n"):
             raise too_large(origin.place(number + len(lines) - 1))
         if number == 1 and lines:

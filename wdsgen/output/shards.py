@@ -1,16 +1,19 @@
 """Samples to blocks, and blocks to shard files with their indexes."""
 
+import contextlib
 import itertools
+import os
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from wdsgen.crew import Crew
 from wdsgen.output.destination import Destination
 from wdsload.arrays import Array, offsets
 from wdsload.errors import InputError
@@ -24,6 +27,7 @@ from wdsload.format.tokens import TOKENS
 MAX_SHARD_SAMPLES = 1 << 22
 """Keeps a shard's index small, however well its samples compress."""
 TASK_BYTES = 2 << 20
+WRITE_BACK_BYTES = 4 << 20
 
 
 class _Block(NamedTuple):
@@ -40,16 +44,10 @@ class _Stored(NamedTuple):
 
 
 class ShardWriters:
-    """The shard files of one unit of work. Blocks are compressed on `pool`, and written in order by the caller."""
+    """The shard files of one unit of work. Blocks are compressed by `crew`, and written in order by the caller."""
 
     def __init__(
-        self,
-        destination: Destination,
-        prefix: str,
-        compression: Compression,
-        shard_bytes: int,
-        pool: Executor,
-        depth: int,
+        self, destination: Destination, prefix: str, compression: Compression, shard_bytes: int, crew: Crew
     ) -> None:
         self.destination, self.prefix, self.compression, self.shard_bytes = (
             destination,
@@ -58,7 +56,7 @@ class ShardWriters:
             shard_bytes,
         )
         self.codec: Codec = CODECS[compression]
-        self._pool, self._depth = pool, depth
+        self._crew = crew
         self._pending: deque[tuple[Callable[[_Block, _Stored], None], list[_Block], Future[list[_Stored]]]] = deque()
         self._streams: dict[tuple[str, str | None], Stream] = {}
 
@@ -69,8 +67,8 @@ class ShardWriters:
         return self._streams[split, language]
 
     def submit(self, blocks: list[_Block], then: Callable[[_Block, _Stored], None]) -> None:
-        self._pending.append((then, blocks, self._pool.submit(_compress, self.codec, blocks)))
-        self.drain(self._depth)
+        self._pending.append((then, blocks, self._crew.submit(_compress, self.codec, blocks)))
+        self.drain(self._crew.depth)
 
     def drain(self, depth: int = 0) -> None:
         while len(self._pending) > depth:
@@ -230,7 +228,7 @@ class _ShardFile:
         self._id_bytes: set[int] = set()
         self._last: tuple[bytes, int, int, bytes] | None = None
         """The last block waits, because its checksum also covers whatever closes the archive."""
-        self.size_bytes = self.num_samples = self._decoded_bytes = self._written_bytes = 0
+        self.size_bytes = self.num_samples = self._decoded_bytes = self._written_bytes = self._written_back_bytes = 0
 
     def append(self, block: _Block, stored: _Stored) -> None:
         codec, count = self._writers.codec, len(block.facts["num_tokens"])
@@ -284,7 +282,16 @@ class _ShardFile:
     def _write(self) -> None:
         with open(self._scratch, "ab") as file:
             file.write(b"".join(self._unwritten))
-        self._unwritten, self._written_bytes = [], self._log.size_bytes
+            self._unwritten, self._written_bytes = [], self._log.size_bytes
+            if self._written_bytes - self._written_back_bytes > WRITE_BACK_BYTES:
+                _start_write_back(file.fileno(), self._written_back_bytes)
+                self._written_back_bytes = self._written_bytes
+
+
+def _start_write_back(descriptor: int, offset_bytes: int) -> None:
+    """Linux sends these pages to the disk without waiting, which leaves little for the fsync that all threads await."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(descriptor, offset_bytes, 0, os.POSIX_FADV_DONTNEED)
 
 
 def content_hash(block: Buffer) -> bytes:

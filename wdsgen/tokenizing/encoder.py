@@ -27,6 +27,8 @@ class Encoder(ABC):
     """The special tokens that the tokenizer itself puts around a text."""
     definition: bytes | None = None
     """The tokenizer.json to store with the dataset."""
+    is_slow = False
+    """Whether tokenizing takes far longer than all other work on a text."""
 
     @abstractmethod
     def encode(self, texts: list[str]) -> tuple[Array, Array]:

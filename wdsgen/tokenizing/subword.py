@@ -32,17 +32,33 @@ class Backends:
     """The parsed forms of a definition, each made when it is first needed, and once in a process."""
 
     def __init__(self, definition: bytes, parse_special_tokens: bool) -> None:
-        self.parsed: dict[str, Any] = msgspec.json.decode(definition)
-        self.reference = parse_tokenizer(definition, parse_special_tokens=parse_special_tokens)
-        self.specials = {token["content"]: token for token in self.parsed.get("added_tokens", []) if token["special"]}
-        model = self.parsed["model"]
-        self.unknown = model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
+        self._definition, self._parses_special_tokens = definition, parse_special_tokens
         self.lock = threading.Lock()
-        self._may_be_fast = not parse_special_tokens and FastTokenizer.suits(self.parsed)
+
+    @functools.cached_property
+    def parsed(self) -> dict[str, Any]:
+        return msgspec.json.decode(self._definition, type=dict[str, Any])
+
+    @functools.cached_property
+    def reference(self) -> Any:
+        return parse_tokenizer(self._definition, parse_special_tokens=self._parses_special_tokens)
+
+    @functools.cached_property
+    def specials(self) -> dict[str, Any]:
+        return {token["content"]: token for token in self.parsed.get("added_tokens", []) if token["special"]}
+
+    @functools.cached_property
+    def unknown(self) -> Any:
+        model = self.parsed["model"]
+        return model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
+
+    @functools.cached_property
+    def may_be_fast(self) -> bool:
+        return not self._parses_special_tokens and FastTokenizer.suits(self.parsed)
 
     @functools.cached_property
     def fast(self) -> FastTokenizer | None:
-        return FastTokenizer(self.parsed) if self._may_be_fast else None
+        return FastTokenizer(self.parsed) if self.may_be_fast else None
 
     @functools.cached_property
     def literal(self) -> Any:
@@ -77,7 +93,7 @@ class SubwordEncoder(Encoder):
             raise OptionError(
                 f"The tokenizer {source.name!r} cannot be read: {error}. Give a tokenizer.json."
             ) from None
-        vocabulary = reference.get_vocab()
+        self.is_slow, vocabulary = not self.backends.may_be_fast, reference.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
         self.info = TokenizerInfo(kind="tokenizers", name=source.name, fingerprint=vocabulary_fingerprint(vocabulary))
         probe = reference.encode("a")
@@ -104,7 +120,8 @@ class SubwordEncoder(Encoder):
         self._never_from_text = [
             vocabulary[name] for name in specials if name != self.backends.unknown and not parse_special_tokens
         ]
-        self._heads = sorted({name[:2] for name in specials})
+        self._marks = sorted(set.intersection(*map(set, specials or [""])), key=str.isalnum)[:3]
+        """Characters that every special token has."""
 
     @property
     def backends(self) -> Backends:
@@ -118,17 +135,17 @@ class SubwordEncoder(Encoder):
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         backends = self.backends
         with backends.lock:
-            fast = backends.fast
-        if fast:
-            (ids, lengths), again, careful = fast.encode(texts), fast.declined(texts), backends.reference
+            backend = backends.fast or backends.reference
+        if isinstance(backend, FastTokenizer):
+            (ids, lengths), again = backend.encode(texts), backend.declined(texts)
         else:
-            ids, lengths = _encode(backends.reference, texts)
+            ids, lengths = _encode(backend, texts)
             spelled = np.flatnonzero(np.isin(ids, self._never_from_text))
             again = np.unique(lengths.cumsum().searchsorted(spelled, "right")).tolist()
-            with backends.lock:
-                careful = backends.literal if again else None
         if not again:
             return ids, lengths
+        with backends.lock:
+            careful = backends.literal if self.is_slow else backends.reference
         parts = np.split(ids, offsets(lengths)[1:-1])
         for at in again:
             parts[at], _ = _encode(careful, [texts[at]])
@@ -150,8 +167,9 @@ class SubwordEncoder(Encoder):
         return None
 
     def count_spelled(self, texts: Sequence[str]) -> int:
-        joined = "\n".join(texts)
-        return len(self._spelled.findall(joined)) if any(head in joined for head in self._heads) else 0
+        for mark in self._marks:  # The search for one character is many times as quick as that for a word.
+            texts = [text for text in texts if mark in text]
+        return len(self._spelled.findall("\n".join(texts)))
 
 
 def vocabulary_fingerprint(vocabulary: Mapping[str, int]) -> str:

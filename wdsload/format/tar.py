@@ -1,5 +1,6 @@
 """Tar members with generated keys, built and taken apart many at a time."""
 
+import functools
 import itertools
 import tarfile
 from collections.abc import Mapping, Sequence
@@ -35,21 +36,21 @@ def pack(first_key: str, members: Mapping[str, Payloads]) -> tuple[memoryview, A
         else np.fromiter(map(len, payloads), np.int64, len(payloads))
         for name, payloads in members.items()
     }
-    headers = {name: _headers(first_key, name, sizes[name]) for name in members}
     sample_bytes = np.sum([member_bytes(size) for size in sizes.values()], axis=0)
     if all(isinstance(payloads, np.ndarray) for payloads in members.values()):
-        table = np.zeros((len(sample_bytes), sample_bytes[0]), np.uint8)
-        start = 0
+        table = rest = np.empty((len(sample_bytes), sample_bytes[0]), np.uint8)
         for name, payloads in members.items():
-            size = sizes[name][0]
-            table[:, start : start + RECORD_BYTES] = headers[name]
-            table[:, start + RECORD_BYTES : start + RECORD_BYTES + size] = payloads
-            start += member_bytes(size)
+            payload_end, end = RECORD_BYTES + sizes[name][0], member_bytes(sizes[name][0])
+            _headers(first_key, name, sizes[name], rest[:, :RECORD_BYTES])
+            rest[:, RECORD_BYTES:payload_end] = payloads
+            rest[:, payload_end:end] = 0
+            rest = rest[:, end:]
         return table.reshape(-1).data, sample_bytes
     columns: list[Sequence[bytes]] = []
     for name, payloads in members.items():
         padding = [_PADDING[size] for size in (sizes[name] % RECORD_BYTES).tolist()]
-        columns += [headers[name].view(f"V{RECORD_BYTES}").ravel().tolist(), list(payloads), padding]
+        headers = _headers(first_key, name, sizes[name], np.empty((len(padding), RECORD_BYTES), np.uint8))
+        columns += [headers.view(f"V{RECORD_BYTES}").ravel().tolist(), list(payloads), padding]
     return memoryview(b"".join(itertools.chain.from_iterable(zip(*columns, strict=True)))), sample_bytes
 
 
@@ -111,21 +112,35 @@ def member_bytes(size: Any) -> Any:
     return RECORD_BYTES + size + -size % RECORD_BYTES
 
 
+@functools.cache
+def _four_digits(base: int) -> Array:
+    """The four characters of each number below `base ** 4`, as one uint32."""
+    characters = np.arange(base**4)[:, None] // base ** np.arange(3, -1, -1) % base + ord("0")
+    return characters.astype(np.uint8).view(np.uint32).ravel()
+
+
 def _digits(numbers: Array, base: int, width: int) -> Array:
-    return (numbers[:, None] // base ** np.arange(width - 1, -1, -1) % base + ord("0")).astype(np.uint8)
+    """[numbers, width] characters, looked up four at a time because division is slow."""
+    groups = numbers[:, None] // (base**4) ** np.arange((width - 1) // 4, -1, -1) % base**4
+    characters: Array = _four_digits(base)[groups].view(np.uint8)[:, -width:]
+    return characters
 
 
-def _headers(first_key: str, name: str, sizes: Array) -> Array:
-    """[samples, 512] ustar headers: a template with the key's number, the size and the checksum filled in."""
-    template = np.frombuffer(tarfile.TarInfo(f"{first_key}.{name}").tobuf(tarfile.USTAR_FORMAT), np.uint8).copy()
+@functools.lru_cache(maxsize=4096)
+def _template(key_prefix: str, name: str) -> tuple[Array, int]:
+    """A header without the key's number and the size, and the checksum of the rest."""
+    member = tarfile.TarInfo(f"{key_prefix}{0:0{KEY_DIGITS}d}.{name}")
+    template = np.frombuffer(member.tobuf(tarfile.USTAR_FORMAT), np.uint8).copy()
+    template[len(key_prefix) : len(key_prefix) + KEY_DIGITS] = template[_SIZE] = 0
+    return template, int(template[:148].sum()) + 8 * ord(" ") + int(template[156:].sum())
+
+
+def _headers(first_key: str, name: str, sizes: Array, headers: Array) -> Array:
+    """Fill [samples, 512] `headers` with a ustar template, the key's number, the size and the checksum."""
     number = slice(len(first_key) - KEY_DIGITS, len(first_key))
-    template[number] = template[_SIZE] = 0
-    constant = int(template[:148].sum()) + 8 * ord(" ") + int(template[156:].sum())
-    numbers = _digits(int(first_key[number]) + np.arange(len(sizes)), 10, KEY_DIGITS)
-    octal_sizes = _digits(sizes, 8, 11)
-    headers = np.tile(template, (len(sizes), 1))
-    headers[:, number] = numbers
-    headers[:, _SIZE] = octal_sizes
+    headers[:], constant = _template(first_key[: number.start], name)
+    headers[:, number] = numbers = _digits(int(first_key[number]) + np.arange(len(sizes)), 10, KEY_DIGITS)
+    headers[:, _SIZE] = octal_sizes = _digits(sizes, 8, 11)
     varying = numbers.sum(axis=1, dtype=np.int64) + octal_sizes.sum(axis=1, dtype=np.int64)
     headers[:, _CHECKSUM] = _digits(constant + varying, 8, 6)
     return headers
