@@ -19,7 +19,7 @@ from wdsload.format.manifest import Content
 from wdsload.format.tokenizer import parse_tokenizer
 from wdsload.format.tokens import STARTS
 
-HEAD_VALUES = 1 << 24
+HEAD_VALUES = 1 << 25
 """The logits that a model's output layer makes at once."""
 
 
@@ -75,10 +75,10 @@ class ModelTeacher:
                 return states
 
             states = hidden_states(inputs)
-            if states.shape[-1] == getattr(head, "in_features", None) and torch.allclose(
-                head(states).float(), logits.float(), atol=1e-4
-            ):
-                self._forward, self._head = hidden_states, head
+            if states.shape[-1] == getattr(head, "in_features", None):
+                head = _reusing_memory(head, states)
+                if torch.allclose(head(states[0]).float(), logits[0].float(), atol=1e-4):
+                    self._forward, self._head = hidden_states, head
 
     def spans(self, samples: Sequence[Sample]) -> Iterator[Span]:
         """Sequences of like length are run together, padded on the right, which a causal model cannot see."""
@@ -91,7 +91,8 @@ class ModelTeacher:
                 row[: stop - start] = samples[at].ids[start:stop]
             outputs = self._forward(torch.from_numpy(inputs).to(self._device))
             for output, (at, start, stop) in zip(outputs, batch, strict=True):
-                parts = output[: stop - start].split(max(1, HEAD_VALUES // self.vocab_size))
+                # Equal parts, since a short one costs a whole pass over the output layer too.
+                parts = output[: stop - start].chunk(-(-(stop - start) * self.vocab_size // HEAD_VALUES))
                 yield Span(at, start, stop, map(self._head, parts))
 
     def _edges(self, sample: Sample) -> list[int]:
@@ -107,6 +108,15 @@ class ModelTeacher:
                 " Return logits of [batch, positions, vocabulary]."
             )
         return logits
+
+
+def _reusing_memory(head: Any, states: Tensor) -> Any:
+    """A plain output layer whose logits last until its next call. On a CPU, fresh memory adds a quarter to its time."""
+    is_plain = type(head) is torch.nn.Linear and head.bias is None and head.weight.dtype == states.dtype
+    if not (is_plain and states.is_cpu and head.weight.is_cpu):
+        return head
+    logits = states.new_empty(0)
+    return lambda some: torch.mm(some, head.weight.T, out=logits.resize_(len(some), head.out_features))
 
 
 def _load(name: str, device: torch.device) -> Any:

@@ -35,7 +35,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Span:
-    """The teacher's logits for the input positions `start:stop` of one sample, in slices of positions."""
+    """The teacher's logits for the input positions `start:stop` of one sample, in slices of positions.
+
+    A slice may be overwritten by the next.
+    """
 
     sample: int
     start: int
