@@ -1,5 +1,6 @@
-"""The rows that time the commands. Each contender is a whole process, start-up included, on all cores."""
+"""The rows that time the commands. Each contender is a whole process, start-up included, by default on all cores."""
 
+import compileall
 import itertools
 import os
 import shutil
@@ -19,14 +20,28 @@ CORES = len(os.sched_getaffinity(0))
 
 
 @built
-def text_parts(path, megabytes):
-    """The text, repeated or cut to this size, in a file for each core, since datatrove splits its work by file."""
+def text_parts(path, megabytes, count=CORES):
+    """The text, repeated or cut to this size. By default each core has a file, since datatrove splits work by file."""
     with open(corpus.text() / "text.jsonl", "rb") as file:
         lines = itertools.cycle(file)
-        for part in range(CORES):
+        for part in range(count):
             with open(path / f"{part}.jsonl", "wb") as out:
-                while out.tell() < megabytes * 1e6 / CORES:
+                while out.tell() < megabytes * 1e6 / count:
                     out.write(next(lines))
+
+
+def bytecode():
+    """As pip does for the peers. Under PYTHONDONTWRITEBYTECODE, a checkout would be compiled in every run."""
+    for package in (corpus.wdsgen, corpus.wdsload):
+        compileall.compile_dir(package.__path__[0], quiet=1)
+
+
+def on_one_core(contender):
+    def run():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        return contender()
+
+    return run
 
 
 def process(amount, *arguments):
@@ -51,7 +66,7 @@ def command_row(name, unit, contenders, *prepare, rounds=None):
         name,
         unit,
         contenders,
-        list(prepare),
+        [bytecode, *prepare],
         partial(shutil.rmtree, OUT, ignore_errors=True),
         rounds=rounds,
         warm_up=False,
@@ -71,11 +86,15 @@ def command_rows():
     yield command_row("tokens, from a token file", "M tokens/s", contenders, ids)
 
     large, small = partial(text_parts, 200), partial(text_parts, 24)
-    ours = partial(wdsgen, 200, "tokens", large, *windows, "--tokenizer", GPT2)
+    ours = wdsgen(200, "tokens", large, *windows, "--tokenizer", GPT2)
     others = {name: peer(200, name, large, GPT2) for name in ("datatrove", "datasets")}
-    contenders = {OURS: ours(), **others, "(bare fastokens)": peer(200, "bare_fastokens", large, GPT2)}
+    contenders = {OURS: ours, **others, "(bare fastokens)": peer(200, "bare_fastokens", large, GPT2)}
     yield command_row("tokens, GPT-2", "MB/s", contenders, large, rounds=1)
-    yield command_row("tokens, GPT-2, all cores", "MB/s", {OURS: ours(), "(one core)": ours("--workers", 1)}, large)
+    for megabytes, count in ((200, 2), (1000, 1), (1000, 8)):
+        text = partial(text_parts, megabytes, count)
+        ours = wdsgen(megabytes, "tokens", text, *windows, "--tokenizer", GPT2)
+        name = f"all cores, {count} x {megabytes // count} MB, GPT-2"
+        yield command_row(name, "MB/s", {OURS: ours, "(one core)": on_one_core(ours)}, text)
     contenders = {
         OURS: wdsgen(24, "tokens", small, *windows, "--tokenizer", XLMR),
         "(bare tokenizers)": peer(24, "bare_tokenizers", small, XLMR),

@@ -12,7 +12,7 @@ import wdsgen
 from wdsgen.inputs import documents
 from wdsgen.tokenizing.definition import Definition
 from wdsgen.tokenizing.fast import PRE_TOKENIZERS, FastTokenizer
-from wdsgen.tokenizing.subword import SubwordEncoder
+from wdsgen.tokenizing.subword import Backends, SubwordEncoder
 from wdsload import InputError, OptionError
 
 T5 = "google-t5/t5-small"
@@ -88,6 +88,15 @@ def test_a_huge_text_in_pieces_equals_one_call(tmp_path, monkeypatch, name):
     wdsgen.write_docs(folder, tmp_path / "out", tokenizer=name)
     ending = [50_256] if name == GPT2 else []
     assert stored_ids(tmp_path / "out") == [encoding.ids + ending for encoding in tokenizer.encode_batch(texts)]
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOLLM, BERT, T5])
+def test_the_vocabulary_is_that_of_tokenizers(name):
+    tokenizer = hub_tokenizer(name)
+    parsed = json.loads(tokenizer.to_str())
+    parsed["added_tokens"].append({**parsed["added_tokens"][-1], "content": "<new>", "id": 10**6})
+    expected = type(tokenizer).from_str(json.dumps(parsed)).get_vocab()
+    assert Backends(json.dumps(parsed).encode(), False).vocabulary() == expected
 
 
 def test_a_start_token_comes_once_for_each_document(tmp_path):

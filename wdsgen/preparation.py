@@ -109,7 +109,9 @@ def tokenized_copy(file: InputFile, opener: Opener, encode: DocumentEncoder, thr
     fragments = DocumentReader(opener, Notes(), encode.encoder.find_cut).read(Piece(file))
     path = os.path.join(folder, "tokenized-input")
     with open(path, "wb") as copy, Crew(threads) as crew:
-        for encoded in map_ahead(crew, encode, batches(fragments, lambda fragment: fragment.size), crew.depth):
+        for encoded in map_ahead(
+            crew, encode, batches(fragments, lambda fragment: fragment.size, encode.encoder), crew.depth
+        ):
             assert encoded.fragments
             copy.write(encoded.fragments.runs.ids.tobytes())
     ids = _IdsOnDisk(path, np.dtype(encode.dtype))

@@ -126,12 +126,15 @@ def _check_new_route(route: Route, known: set[Route]) -> None:
                 )
 
 
-def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    batch, size = [], 0
+def batches(
+    items: Iterable[Item], size_of: Callable[[Item], int], encoder: Encoder | None = None
+) -> Iterator[list[Item]]:
+    """A slow tokenizer gets small batches, so that no thread waits long for the last one."""
+    batch, size, limit = [], 0, BATCH_SIZE // 8 if encoder and encoder.is_slow else BATCH_SIZE
     for item in items:
         batch.append(item)
         size += size_of(item) + ITEM_COST
-        if size >= BATCH_SIZE:
+        if size >= limit:
             yield batch
             batch, size = [], 0
     if batch:
@@ -176,7 +179,7 @@ class _Documents:
         reader = DocumentReader(opener, self._notes, encoder.find_cut if encoder else None)
         documents = itertools.chain.from_iterable(map(reader.read, self._unit.pieces))
         alike = itertools.groupby(documents, lambda d: (d.content.has_bounds,) if type(d.content) is Ids else ())
-        work = (batch for _, group in alike for batch in batches(group, lambda document: document.size))
+        work = (batch for _, group in alike for batch in batches(group, lambda document: document.size, encoder))
         encode, highest_id = DocumentEncoder(encoder, content.vocab_size, content.dtype), 0
         for encoded in map_ahead(bench.crew, encode, work, bench.crew.depth):
             highest_id = max(highest_id, encoded.highest_id)
@@ -243,7 +246,9 @@ class _Pages:
 
     def run(self, opener: Opener, bench: Bench, write: Write) -> int:
         pages = itertools.chain.from_iterable(map(PageReader(opener, self._notes).read, self._unit.pieces))
-        work = batches(pages, lambda placed: sum(map(len, placed.page.questions + placed.page.answers)))
+        work = batches(
+            pages, lambda placed: sum(map(len, placed.page.questions + placed.page.answers)), self._recipe.encoder
+        )
         for encoded, counts in map_ahead(bench.crew, self._encode, work, bench.crew.depth):
             self._notes.counts.update(counts)
             for route, samples in encoded.items():

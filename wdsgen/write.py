@@ -83,7 +83,9 @@ def _write(kind: Kind, inputs: Any, output: Location, tokenizer: Any, options: d
                 recipe = recipe.packed(publication) if run.executor or run.scheduler else recipe
                 units = [InputWork(recipe, unit) for unit in plan_units(pieces, opener, cut_files=kind != "qa")]
                 stays_here = any(piece.file.source is not None for piece in pieces)
-                job = Job(units, content.compression, settings.shard_size, "B", stays_here, bool(encoder and encoder.is_slow))
+                job = Job(
+                    units, content.compression, settings.shard_size, "B", stays_here, bool(encoder and encoder.is_slow)
+                )
                 result, num_kept = run_job(job, publication, run)
                 if not run.task and (problem := _problem_with(result, settings, files)):
                     publication.destination.remove(publication.folder)

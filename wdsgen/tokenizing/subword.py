@@ -40,17 +40,8 @@ class Backends:
         return msgspec.json.decode(self._definition, type=dict[str, Any])
 
     @functools.cached_property
-    def reference(self) -> Any:
-        return parse_tokenizer(self._definition, parse_special_tokens=self._parses_special_tokens)
-
-    @functools.cached_property
     def specials(self) -> dict[str, Any]:
         return {token["content"]: token for token in self.parsed.get("added_tokens", []) if token["special"]}
-
-    @functools.cached_property
-    def unknown(self) -> Any:
-        model = self.parsed["model"]
-        return model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
 
     @functools.cached_property
     def may_be_fast(self) -> bool:
@@ -61,17 +52,26 @@ class Backends:
         return FastTokenizer(self.parsed) if self.may_be_fast else None
 
     @functools.cached_property
-    def literal(self) -> Any:
-        """For text that spells a special token. A Unigram or word model finds those in its own vocabulary."""
+    def reference(self) -> Any:
+        """The `tokenizers.Tokenizer`."""
+        if not self._hidden:
+            return parse_tokenizer(self._definition, parse_special_tokens=self._parses_special_tokens)
         return parse_tokenizer(msgspec.json.encode(self.without_specials()))
 
+    def vocabulary(self) -> dict[str, int]:
+        """What `get_vocab` gives for the definition itself, which is slow."""
+        id_of, pieces = self.reference.token_to_id, self.parsed["model"]["vocab"]
+        names = [token["content"] for token in self.parsed.get("added_tokens", []) if token["content"]]
+        added = {name: id_of(self._hidden.get(name, name)) for name in names}
+        return (pieces if isinstance(pieces, dict) else {pair[0]: at for at, pair in enumerate(pieces)}) | added
+
     def without_specials(self) -> dict[str, Any]:
-        model = dict(self.parsed["model"])
-        hidden = {name: f"\ufdd0{name}" for name in self.specials if name != model.get("unk_token")}
-        if "merges" in model:
+        """The definition, with the special tokens under names that no text spells."""
+        if not (hidden := self._hidden):
             return self.parsed
+        model = dict(self.parsed["model"])
         if isinstance(model["vocab"], list):
-            model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+            model["vocab"] = [[hidden[pair[0]], pair[1]] if pair[0] in hidden else pair for pair in model["vocab"]]
         else:
             model["vocab"] = {hidden.get(piece, piece): id_ for piece, id_ in model["vocab"].items()}
         added = [
@@ -79,6 +79,15 @@ class Backends:
             for token in self.parsed["added_tokens"]
         ]
         return {**self.parsed, "model": model, "added_tokens": added}
+
+    @functools.cached_property
+    def _hidden(self) -> dict[str, str]:
+        """A Unigram or word model would find the spelling of a special token in its own vocabulary."""
+        model = self.parsed.get("model", {})
+        if self._parses_special_tokens or "vocab" not in model or "merges" in model:
+            return {}
+        unknown = model.get("unk_token") if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
+        return {name: f"\ufdd0{name}" for name in self.specials if name != unknown}
 
 
 _backends = functools.lru_cache(maxsize=2)(Backends)
@@ -89,11 +98,11 @@ class SubwordEncoder(Encoder):
         self.source, self.definition, self.parses_special_tokens = source, source.json, parse_special_tokens
         try:
             reference, specials = self.backends.reference, self.backends.specials
-        except (ValueError, KeyError, TypeError, msgspec.DecodeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
             raise OptionError(
                 f"The tokenizer {source.name!r} cannot be read: {error}. Give a tokenizer.json."
             ) from None
-        self.is_slow, vocabulary = not self.backends.may_be_fast, reference.get_vocab()
+        self.is_slow, vocabulary = not self.backends.may_be_fast, self.backends.vocabulary()
         self.vocab_size = max(vocabulary.values()) + 1
         self.info = TokenizerInfo(kind="tokenizers", name=source.name, fingerprint=vocabulary_fingerprint(vocabulary))
         probe = reference.encode("a")
@@ -117,9 +126,6 @@ class SubwordEncoder(Encoder):
                 f"The end token is {self.eos_id}, and {source.name!r} has {self.vocab_size} ids. Fix --eos-id."
             )
         self._spelled = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or r"(?!)")
-        self._never_from_text = [
-            vocabulary[name] for name in specials if name != self.backends.unknown and not parse_special_tokens
-        ]
         self._marks = sorted(set.intersection(*map(set, specials or [""])), key=str.isalnum)[:3]
         """Characters that every special token has."""
 
@@ -136,19 +142,16 @@ class SubwordEncoder(Encoder):
         backends = self.backends
         with backends.lock:
             backend = backends.fast or backends.reference
-        if isinstance(backend, FastTokenizer):
-            (ids, lengths), again = backend.encode(texts), backend.declined(texts)
-        else:
-            ids, lengths = _encode(backend, texts)
-            spelled = np.flatnonzero(np.isin(ids, self._never_from_text))
-            again = np.unique(lengths.cumsum().searchsorted(spelled, "right")).tolist()
-        if not again:
+        if not isinstance(backend, FastTokenizer):
+            return _encode(backend, texts)
+        ids, lengths = backend.encode(texts)
+        if not (again := backend.declined(texts)):
             return ids, lengths
         with backends.lock:
-            careful = backends.literal if self.is_slow else backends.reference
+            reference = backends.reference
         parts = np.split(ids, offsets(lengths)[1:-1])
         for at in again:
-            parts[at], _ = _encode(careful, [texts[at]])
+            parts[at], _ = _encode(reference, [texts[at]])
         return np.concatenate(parts), np.array(list(map(len, parts)))
 
     def find_cut(self, text: str) -> int | None:
