@@ -101,6 +101,20 @@ def test_help_imports_nothing_heavy_and_the_shell_can_complete():
     assert found.stdout.strip() == "plain,--seq-len"
 
 
+def test_the_quick_exit_keeps_the_output_the_status_and_exit_handlers(faq, tmp_path):
+    code = (
+        "import atexit, wdsgen.cli\n"
+        "wdsgen.cli.main.result_callback()(lambda *_, **__: atexit.register(print, 'handled'))\n"
+        "wdsgen.cli.run()"
+    )
+    good, bad = (
+        subprocess.run([sys.executable, "-c", code, "verify", path], capture_output=True, text=True, check=False)
+        for path in (faq, tmp_path)
+    )
+    assert (good.returncode, good.stdout[:3], good.stdout[-8:]) == (0, "OK.", "handled\n")
+    assert (bad.returncode, bad.stderr[:6]) == (1, "Error:")
+
+
 def test_without_torch_the_error_is_one_line_with_the_remedy(faq, monkeypatch):
     load(faq)
     monkeypatch.setitem(sys.modules, "torch", None)

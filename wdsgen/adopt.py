@@ -1,8 +1,6 @@
 """`wdsgen index`: giving WebDataset shards from other tools a manifest and an index."""
 
-import io
 import os
-import tarfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +21,7 @@ from wdsgen.units import batches
 from wdsload.archives import read_archive
 from wdsload.arrays import offsets
 from wdsload.errors import InputError
+from wdsload.format import tar
 from wdsload.format.index import is_index
 from wdsload.format.manifest import Content, Shard, is_inside
 from wdsload.storage import Access, Location, is_url, patterns_of, redact
@@ -127,12 +126,8 @@ class _Copy:
 
 
 def _as_tar(sample: dict[str, Any]) -> bytes:
-    file, key = io.BytesIO(), sample.pop("__key__")
-    for suffix, payload in sample.items():
-        member = tarfile.TarInfo(f"{key}.{suffix}")
-        member.size = len(payload)
-        file.write(member.tobuf(tarfile.PAX_FORMAT) + payload + bytes(-len(payload) % tarfile.BLOCKSIZE))
-    return file.getvalue()
+    key = sample.pop("__key__")
+    return b"".join([tar.encode_member(f"{key}.{suffix}", payload) for suffix, payload in sample.items()])
 
 
 def _index_in_place(

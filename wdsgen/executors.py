@@ -29,6 +29,8 @@ def open_executor(run: RunSettings, processes: int) -> Iterator[Executor]:
     else:
         import loky  # Unlike multiprocessing, it neither forks our threads nor runs the user's script again.
 
+        if not run.workers:  # Each process takes memory, and a container's quota may be far below its cores.
+            processes = min(processes, loky.cpu_count())
         executor = loky.ProcessPoolExecutor(processes, initializer=_follow_parent, initargs=(os.getpid(),))
         try:
             yield executor

@@ -113,7 +113,8 @@ def _transposed(columns: Mapping[str, Any]) -> Any:
 
 def _text(field: Field, pair: Any) -> str:
     """Text, a number, or the first of SQuAD's answers."""
-    value = field.get(pair)
+    if type(value := field.get(pair)) is str:
+        return value
     if isinstance(value, Mapping) and "text" in value:
         value = value["text"]
     if isinstance(value, list):

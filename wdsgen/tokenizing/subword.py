@@ -112,14 +112,9 @@ class SubwordEncoder(Encoder):
         def usual(names: Sequence[str]) -> list[int]:
             return [vocabulary[name] for name in names if name in specials]
 
-        ends = [
-            eos_id,
-            vocabulary.get(source.tokens.get("eos_token")),
-            source.eos_id,
-            *self.closing[-1:],
-            *usual(_USUAL_ENDS),
-        ]
-        pads = [vocabulary.get(source.tokens.get("pad_token")), *usual(_USUAL_PADS)]
+        by_role = {role: vocabulary.get(name) for role, name in source.tokens.items()}
+        ends = [eos_id, by_role.get("eos_token"), source.eos_id, *self.closing[-1:], *usual(_USUAL_ENDS)]
+        pads = [by_role.get("pad_token"), *usual(_USUAL_PADS)]
         self.eos_id, self.pad_id = (next((id_ for id_ in ids if id_ is not None), None) for ids in (ends, pads))
         if (self.eos_id or 0) >= self.vocab_size:
             raise OptionError(

@@ -14,10 +14,14 @@ RECORD_BYTES = 512
 END_OF_ARCHIVE = bytes(2 * RECORD_BYTES)
 KEY_DIGITS = 12
 
+_NAME_BYTES = 100
 _SIZE = slice(124, 135)
 _CHECKSUM = slice(148, 154)
 _OCTAL_PLACES = np.append(8 ** np.arange(6, -1, -1), 0)
 _PADDING = [bytes(-size % RECORD_BYTES) for size in range(RECORD_BYTES)]
+_BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
+_BLANK_SUM = int(_BLANK[_CHECKSUM], 8) - sum(_BLANK[_SIZE])
+"""The checksum of a header, less its name and its size."""
 
 Payloads = Array | Sequence[bytes]
 """One member of many samples: a [samples, bytes] uint8 array, or a list where the sizes differ."""
@@ -52,6 +56,19 @@ def pack(first_key: str, members: Mapping[str, Payloads]) -> tuple[memoryview, A
         headers = _headers(first_key, name, sizes[name], np.empty((len(padding), RECORD_BYTES), np.uint8))
         columns += [headers.view(f"V{RECORD_BYTES}").ravel().tolist(), list(payloads), padding]
     return memoryview(b"".join(itertools.chain.from_iterable(zip(*columns, strict=True)))), sample_bytes
+
+
+def encode_member(name: str, payload: bytes) -> bytes:
+    """A member of any name, as `tarfile` writes it. That is slow, so it is left the names that need a PAX header."""
+    if len(name) <= _NAME_BYTES and name.isascii():
+        header, field, size = bytearray(_BLANK), name.encode(), b"%011o" % len(payload)
+        header[: len(field)], header[_SIZE] = field, size
+        header[_CHECKSUM] = b"%06o" % (_BLANK_SUM + sum(field) + sum(size))
+    else:
+        member = tarfile.TarInfo(name)
+        member.size = len(payload)
+        header = bytearray(member.tobuf(tarfile.PAX_FORMAT))
+    return b"".join([header, payload, _PADDING[len(payload) % RECORD_BYTES]])
 
 
 def unpack(block: bytes, num_members: int, skips: Mapping[int, int], *, copy: bool = True) -> list[list[Any]]:
@@ -126,19 +143,11 @@ def _digits(numbers: Array, base: int, width: int) -> Array:
     return characters
 
 
-@functools.lru_cache(maxsize=4096)
-def _template(key_prefix: str, name: str) -> tuple[Array, int]:
-    """A header without the key's number and the size, and the checksum of the rest."""
-    member = tarfile.TarInfo(f"{key_prefix}{0:0{KEY_DIGITS}d}.{name}")
-    template = np.frombuffer(member.tobuf(tarfile.USTAR_FORMAT), np.uint8).copy()
-    template[len(key_prefix) : len(key_prefix) + KEY_DIGITS] = template[_SIZE] = 0
-    return template, int(template[:148].sum()) + 8 * ord(" ") + int(template[156:].sum())
-
-
 def _headers(first_key: str, name: str, sizes: Array, headers: Array) -> Array:
-    """Fill [samples, 512] `headers` with a ustar template, the key's number, the size and the checksum."""
-    number = slice(len(first_key) - KEY_DIGITS, len(first_key))
-    headers[:], constant = _template(first_key[: number.start], name)
+    """Fill [samples, 512] `headers` with the first one, and then each one's key number, size and checksum."""
+    number, first_name = slice(len(first_key) - KEY_DIGITS, len(first_key)), f"{first_key}.{name}"
+    headers[:] = np.frombuffer(encode_member(first_name, b""), np.uint8)
+    constant = _BLANK_SUM + sum(first_name.encode()) - sum(first_key[number].encode())
     headers[:, number] = numbers = _digits(int(first_key[number]) + np.arange(len(sizes)), 10, KEY_DIGITS)
     headers[:, _SIZE] = octal_sizes = _digits(sizes, 8, 11)
     varying = numbers.sum(axis=1, dtype=np.int64) + octal_sizes.sum(axis=1, dtype=np.int64)
