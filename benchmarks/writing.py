@@ -36,6 +36,14 @@ def bytecode():
         compileall.compile_dir(package.__path__[0], quiet=1)
 
 
+def cached_teacher():
+    """Or the first contender would read the libraries and the weights from disk for the second."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(TEACHER)
+    return sum(weight.sum().item() for weight in model.parameters())
+
+
 def on_one_core(contender):
     def run():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -115,7 +123,9 @@ def command_rows():
         OURS: wdsgen(16.384, "teacher", corpus.teacher_input, "-o", OUT, "--model", TEACHER),
         "(forward and top-k)": peer(16.384, "forward_and_top_k", corpus.teacher_input, TEACHER),
     }
-    yield command_row("teacher, distilgpt2", "k positions/s", contenders, corpus.teacher_input, rounds=1)
+    yield command_row(
+        "teacher, distilgpt2", "k positions/s", contenders, corpus.teacher_input, cached_teacher, rounds=1
+    )
 
     tars, dataset = partial(peers.webdataset_files, *MAIN), partial(corpus.windows, *MAIN[1:], "zstd")
     contenders = {

@@ -1,5 +1,6 @@
 """Where units run: the user's executor, a Dask cluster, or local processes."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -44,5 +45,6 @@ def _follow_parent(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    atexit.register(os._exit, 0)  # The parent would wait while the tokenizer is freed piece by piece.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
