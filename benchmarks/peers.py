@@ -30,6 +30,7 @@ sys.modules.update({f"streaming.{name}": mock.MagicMock() for name in ("vision",
 import streaming  # noqa: E402
 
 datasets.disable_progress_bars()
+datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 SHARD_BYTES = 64 << 20
 
 
@@ -96,6 +97,26 @@ def read_webdataset(data, batch_size, collate, num_workers=0, url=None):
 
 
 @built
+def webdataset_npy_files(path, *data):
+    with wds.ShardWriter(f"{path}/%06d.tar", maxsize=SHARD_BYTES, verbose=0) as writer:
+        for number, (ids,) in enumerate(samples(*data)):
+            writer.write({"__key__": str(number), "tokens.npy": ids})
+
+
+def read_webdataset_npy(data, batch_size, collate, url=None):
+    """As its documentation shows, with its own decoder."""
+    folder = webdataset_npy_files(*data)
+    urls = [f"{url or folder}/{file.name}" for file in sorted(folder.glob("*.tar"))]
+    return (
+        wds.WebDataset(urls, shardshuffle=100)
+        .shuffle(1000)
+        .decode()
+        .to_tuple("tokens.npy")
+        .batched(batch_size, collate)
+    )
+
+
+@built
 def mosaic_files(path, *data):
     columns = dict.fromkeys("ab"[: 1 + (data[0] == "qa")], "bytes")
     with streaming.MDSWriter(out=str(path), columns=columns, size_limit=SHARD_BYTES) as writer:
@@ -142,8 +163,14 @@ def _arrow_samples(table):
     return list(zip(*(np.split(c.values.to_numpy(), c.offsets.to_numpy()[1:-1]) for c in columns), strict=True))
 
 
-def read_datasets(data, batch_size, collate):
-    dataset = datasets.load_from_disk(datasets_files(*data)).shuffle(0, keep_in_memory=True).with_format("arrow")
+def read_datasets(data, batch_size, collate, url=None):
+    folder = datasets_files(*data)
+    if url:
+        files = [f"{url}/{file.name}" for file in sorted(folder.glob("*.arrow"))]
+        dataset = datasets.load_dataset("arrow", data_files=files, split="train", streaming=True).with_format("arrow")
+        dataset = dataset.shuffle(0, buffer_size=1000)
+    else:
+        dataset = datasets.load_from_disk(folder).shuffle(0, keep_in_memory=True).with_format("arrow")
     return (collate(_arrow_samples(table)) for table in dataset.iter(batch_size))
 
 
@@ -215,6 +242,7 @@ def read_webdataset_teacher(batch_size):
 READERS = {
     "LitData": (litdata_files, read_litdata),
     "webdataset": (webdataset_files, read_webdataset),
+    "webdataset, npy": (webdataset_npy_files, read_webdataset_npy),
     "Mosaic": (mosaic_files, read_mosaic),
     "Grain": (grain_files, read_grain),
     "datasets": (datasets_files, read_datasets),

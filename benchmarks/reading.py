@@ -112,7 +112,9 @@ def window_rows():
     main.contenders.update({"(memory map)": memory_map, "(zstd, one thread)": bare_zstd})
     yield main
     large = {OURS: ours(partial(corpus.repeated, 1024, 195_000, 1000), 32), "LitData": theirs("LitData", MAIN, 32)}
-    yield Row("200 G tokens in 1,000 shards", TOKENS, large, [partial(corpus.repeated, 1024, 195_000, 1000)])
+    yield Row(
+        "200 G tokens in 1,000 shards", TOKENS, large, [partial(corpus.repeated, 1024, 195_000, 1000)], most_seconds=6
+    )
     cold = windows_row("cold page cache", 32)
     cold.before_each = forget_pages
     yield cold
@@ -201,7 +203,14 @@ def remote_rows(stack: contextlib.ExitStack, wanted):
     path = partial(corpus.windows, *MAIN[1:], "zstd")
     if wanted("HTTP, cold") and shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin"):
         url = stack.enter_context(servers.nginx(corpus.WORK))
-        found = row("HTTP, cold", MAIN, 32, ["webdataset"], ours(lambda: f"{url}/{path().name}", 32), path)
+        found = row(
+            "HTTP, cold",
+            MAIN,
+            32,
+            ["webdataset", "webdataset, npy", "datasets"],
+            ours(lambda: f"{url}/{path().name}", 32),
+            path,
+        )
         for name in found.contenders.keys() - {OURS}:
             folder = "-".join(map(str, (peers.READERS[name][0].__name__, *MAIN)))
             found.contenders[name] = theirs(name, MAIN, 32, url=f"{url}/{folder}")

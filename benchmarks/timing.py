@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 OURS = "wdskit"
 
@@ -80,8 +81,12 @@ def measure(row, rounds):
     runs = {name: [] for name in row.contenders}
     for _ in range(row.rounds or rounds):
         for name, contender in row.contenders.items():
-            row.before_each()
-            runs[name].append(
-                in_fork(lambda contender=contender: rate(contender, row.most_seconds, row.warm_up, row.before_each))
-            )
+            for tries_left in range(0 if name.startswith(OURS) else 3, -1, -1):  # Some peers have races.
+                row.before_each()
+                try:
+                    runs[name].append(in_fork(partial(rate, contender, row.most_seconds, row.warm_up, row.before_each)))
+                    break
+                except RuntimeError:
+                    if not tries_left:
+                        raise
     return {name: [statistics.median(column) for column in zip(*rates, strict=True)] for name, rates in runs.items()}
