@@ -47,10 +47,10 @@ def footprint():
 
 
 def soak(folder, url, duration_s, tokens_per_second):
-    """The footprint is taken between two loaders, the first time after one has warmed the process up."""
+    """Memory is taken as each loop ends and after it. The first loop warms the process up."""
     options = {"batch_size": 32, "epochs": None, "tensors": "numpy"}
     generator, started, state = random.Random(0), time.monotonic(), None
-    footprints, num_batches, num_tokens = [], 0, 0
+    footprints, in_loops, num_batches, num_tokens = [], [], 0, 0
     with contextlib.closing(iter(wdsload.load(folder, **options))) as expected:
         while time.monotonic() - started < duration_s:
             loader = wdsload.load(url, **options)
@@ -66,6 +66,7 @@ def soak(folder, url, duration_s, tokens_per_second):
                     time.sleep(max(0, started + num_tokens / tokens_per_second - time.monotonic()))
                     if time.monotonic() >= until:
                         break
+                in_loops.append(footprint()["rss_mb"])
             state = json.dumps(loader.state_dict())
             footprints.append(footprint())
     return {
@@ -75,6 +76,7 @@ def soak(folder, url, duration_s, tokens_per_second):
         "start": footprints[0],
         "end": footprints[-1],
         "rss_mb_at_each_resume": [each["rss_mb"] for each in footprints],
+        "rss_mb_in_each_loop": in_loops,
     }
 
 

@@ -15,6 +15,7 @@ from wdsload.errors import (
     StorageError,
     WdsError,
 )
+from wdsload.lazy import importer
 
 if TYPE_CHECKING:
     from wdsload.loader import Loader, load
@@ -52,12 +53,7 @@ _MODULES = {
     "tarfile_to_samples": "stages",
     "stream": "streaming",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'wdsload' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"wdsload.{_MODULES[name]}"), name)
+__getattr__ = importer(__name__, _MODULES)
 
 
 def __dir__() -> list[str]:

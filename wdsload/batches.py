@@ -1,13 +1,13 @@
 """From planned steps to finished batches: chunks, bundles, collation, tensors."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from wdsload import heap
 from wdsload.catalog import Catalog
 from wdsload.chunks import plan_chunks
 from wdsload.collate.rows import SAMPLE, SHARD, Batch, Bundle, Maker, Rows, Tally
@@ -31,7 +31,7 @@ def deliver(
     planner: Planner, catalog: Catalog, blend: Blend, steps: Iterator[Step], sharers: int
 ) -> Generator[Delivery, None, None]:
     """The batch of each step. `sharers` counts the ranks and workers that share the stream. It closes the catalog."""
-    _keep_freed_memory()
+    heap.keep_freed_memory()
     options = catalog.options
     chunks = plan_chunks(steps, planner.locator(catalog, blend), catalog, planner.chunk_rows(blend, sharers))
     read = read_bundles(chunks, catalog, sum(blend.lanes), planner.bytes_per_row)
@@ -51,15 +51,8 @@ def deliver(
         shut_down(pool)
         with contextlib.suppress(ValueError):  # The garbage collector has called this from inside it.
             read.close()
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """glibc hands large freed blocks back to the kernel, and faulting them in again costs more than filling a batch.
-
-    It stops doing so up to the size of the largest block that it has seen freed, so this frees one, untouched.
-    """
-    bytes(31 << 20)
+        if catalog.remote:
+            heap.return_freed_memory()
 
 
 def _deliveries(read: Iterator[Read], catalog: Catalog, make: Maker) -> Iterator[Delivery]:

@@ -56,6 +56,14 @@ class Catalog:
     def remote(self) -> bool:
         return any(dataset.store.remote for dataset in self.datasets)
 
+    @property
+    def window_widths(self) -> list[int]:
+        """The width of `input_ids` for each source. Only windows have one."""
+        if self.content.kind != "windows":
+            return []
+        widths = [self.options.seq_len or dataset.content.seq_len or 0 for dataset in self.datasets]
+        return widths if len(widths) > 1 else widths * len(self.source_names)
+
     def dataset(self, shard: int) -> Dataset:
         return self.datasets[self.owners[shard]]
 

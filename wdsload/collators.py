@@ -10,14 +10,8 @@ from wdsload.collate.rows import Collator
 from wdsload.collate.tokens import TokenBundle
 
 
-def _windows(catalog: Catalog) -> Collator:
-    widths = [catalog.options.seq_len or dataset.content.seq_len or 0 for dataset in catalog.datasets]
-    by_source = widths if len(widths) > 1 else widths * len(catalog.source_names)
-    return functools.partial(TokenBundle, catalog.content, catalog.options, by_source)
-
-
-def _documents(catalog: Catalog) -> Collator:
-    return functools.partial(TokenBundle, catalog.content, catalog.options, ())
+def _tokens(catalog: Catalog) -> Collator:
+    return functools.partial(TokenBundle, catalog.content, catalog.options, catalog.window_widths)
 
 
 def _pairs(catalog: Catalog) -> Collator:
@@ -31,8 +25,8 @@ def _foreign(catalog: Catalog) -> Collator:
 
 
 COLLATORS: dict[str, Callable[[Catalog], Collator]] = {
-    "windows": _windows,
-    "documents": _documents,
+    "windows": _tokens,
+    "documents": _tokens,
     "qa": _pairs,
     "foreign": _foreign,
 }

@@ -13,7 +13,7 @@ from wdsload.threads import shut_down
 REQUESTED_AHEAD_BYTES = 24 << 20
 HELD_BYTES, LEAST_HELD_BYTES = 128 << 20, 48 << 20
 """For blocks that were fetched along with a neighbour that is needed sooner, less what the lanes hold decoded."""
-MAX_REQUEST_BYTES = 4 << 20
+MAX_REQUEST_BYTES = 2 << 20
 _SHARES = 16
 """A request takes only a part of the room that is left, so that requests stay about equal."""
 

@@ -84,7 +84,15 @@ class Loader(wds.DataPipeline, wds.FluidInterface):  # type: ignore[misc]
     @property
     def seq_len(self) -> int | None:
         """The width of a batch of windows. For sources of unequal width it is the largest."""
-        return self.options.seq_len or max(dataset.content.seq_len or 0 for dataset in self._catalog.datasets) or None
+        return max(self._catalog.window_widths, default=None)
+
+    @property
+    def batch_shape(self) -> tuple[int | None, int | None]:
+        """The rows and the width that every batch has, each None where it can vary."""
+        options, widths = self.options, set(self._catalog.window_widths)
+        is_full = options.last_batch == "pad" or (options.last_batch == "drop" and not self._source.planner.whole_pages)
+        width = options.max_length if options.padding == "max_length" else widths.pop() if len(widths) == 1 else None
+        return options.batch_size if is_full else None, width
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:

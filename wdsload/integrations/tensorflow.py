@@ -55,17 +55,13 @@ def _cardinality(loader: Loader) -> Any:
 
 def _signature(loader: Loader) -> Any:
     """Types and ranks come from one batch, and sizes from the options that fix them."""
-    batch, options = loader.batch_at(0), loader.options
+    batch = loader.batch_at(0)
     if len(loader.pipeline) > 1:
         return _unsized(batch)
-    is_full = options.last_batch == "pad" or (options.last_batch == "drop" and not loader._source.planner.whole_pages)
-    rows = options.batch_size if is_full else None
-    widths = {options.seq_len or dataset.content.seq_len for dataset in loader._catalog.datasets}
-    width = options.max_length if options.padding == "max_length" else widths.pop() if len(widths) == 1 else None
     signature = _unsized(batch)
     for key, value in batch.items():
         if np.ndim(value) and not key.startswith("cu_seq_lens"):
-            shape = (rows, width, *np.shape(value)[2:])[: np.ndim(value)]
+            shape = (*loader.batch_shape, *np.shape(value)[2:])[: np.ndim(value)]
             signature[key] = tf.TensorSpec(shape, signature[key].dtype)
     return signature
 
