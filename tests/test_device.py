@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from corpora import numbered_documents, numbered_pages
+from corpora import counting_windows, numbered_documents, numbered_pages
 
 import wdsgen
 import wdsload
@@ -79,3 +79,12 @@ def test_ids_travel_narrow_and_no_buffer_is_reused_while_its_copy_is_under_way()
 def test_a_device_that_is_not_there_is_refused_at_load(data):
     with pytest.raises(wdsload.OptionError, match="GPUs"):
         wdsload.load(data / "docs", 4, device="cuda:99")
+
+
+def test_full_windows_and_pairs_travel_in_their_stored_type(tmp_path, monkeypatch):
+    sent, send = [], Feeder.send
+    monkeypatch.setattr(Feeder, "send", lambda feeder, batch: sent.append(batch) or send(feeder, batch))
+    wdsgen.write_qa(numbered_pages({"en": 8}), tmp_path / "qa", tokenizer="bytes")
+    for data in (counting_windows(tmp_path / "windows", 8), tmp_path / "qa"):
+        assert list(wdsload.load(data, 4, device="cpu"))
+    assert {batch[key].itemsize for batch in sent for key in batch if key.endswith(("input_ids", "targets"))} == {2}

@@ -111,3 +111,10 @@ def test_random_offsets_over_twice_the_length_reach_every_start_evenly(tmp_path)
 def test_an_option_that_cannot_apply_is_refused_at_load(tmp_path, options, message):
     with pytest.raises(wdsload.OptionError, match=message):
         load(counting_windows(tmp_path, 3), **options)
+
+
+def test_batch_shape_names_only_what_every_batch_shares(tmp_path):
+    short, long = counting_windows(tmp_path / "short", 10), counting_windows(tmp_path / "long", 10, seq_len=8)
+    assert load(long, 4).batch_shape == (None, 8)
+    assert load(long, 4, last_batch="pad", seq_len=2).batch_shape == (4, 2)
+    assert load({"short": short, "long": long}, 4, last_batch="drop").batch_shape == (4, None)

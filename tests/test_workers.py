@@ -1,13 +1,17 @@
+import contextlib
 import copy
 import gc
 import itertools
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
 import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +21,7 @@ from corpora import counting_windows, load, numbered_pages, plain, plain_batches
 import wdsgen
 import wdsload
 from wdsload import transport
+from wdsload.threads import run_ahead
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital.*")
 needs_proc = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
@@ -188,3 +193,39 @@ def test_tensors_cross_to_another_process_unchanged_whatever_their_range():
         arrived = pickle.loads(sent)
         assert type(arrived) is dict
         torch.testing.assert_close(arrived, batch, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("fails", [False, True])
+def test_running_ahead_keeps_every_item_and_the_place_of_an_error_at_any_pace(count, fails, monkeypatch):
+    clock, generator, makers = [0], random.Random(0), set()
+    monkeypatch.setattr("wdsload.threads.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def items(size):
+        for number in range(size):
+            makers.add(threading.current_thread())
+            yield number
+        if fails:
+            raise KeyError(size)
+
+    for size in range(40):
+        seen = []
+        with ThreadPoolExecutor(1) as pool, pytest.raises(KeyError) if fails else contextlib.nullcontext():
+            for item in run_ahead(pool, items(size), count, 1):
+                seen.append(item)
+                clock[0] += generator.choice([0, 2])
+        assert seen == list(range(size))
+    assert threading.current_thread() in makers
+    assert len(makers) > 1
+
+
+def test_batches_and_states_made_ahead_equal_those_made_on_demand(tmp_path, small_blocks, monkeypatch):
+    def run():
+        loader = load(tmp_path, 3, epochs=2)
+        return [(plain(batch), loader.state_dict(), loader.stats["samples"]) for batch in loader]
+
+    counting_windows(tmp_path, 200)
+    monkeypatch.setattr("wdsload.batches.SLOW_STEP_S", 1e9)
+    on_demand = run()
+    monkeypatch.setattr("wdsload.batches.SLOW_STEP_S", 0)
+    assert run() == on_demand

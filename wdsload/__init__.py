@@ -1,8 +1,7 @@
 """Exact, resumable WebDataset pipelines for text."""
 
-import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from wdsload.errors import (
     DataError,

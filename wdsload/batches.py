@@ -43,9 +43,9 @@ def deliver(
             yield from run_ahead(pool, _deliveries(read, catalog, make), max(1, int(count)), SLOW_STEP_S)
             return
         feeder = Feeder(open_link(options.device))
-        sending = ((feeder.send(batch or {}), rest) for batch, *rest in _deliveries(read, catalog, np.asarray))
-        for sent, (cursor, tally, step) in run_ahead(pool, sending, 1, 0):
-            yield feeder.receive(sent), cursor, tally, step
+        sending = ((feeder.send(step[0] or {}), step[1:]) for step in _deliveries(read, catalog, np.asarray))
+        for sent, rest in run_ahead(pool, sending, 1, 0):
+            yield feeder.receive(sent), *rest
     finally:
         catalog.close()  # Ends any read that the pool's thread is waiting for.
         shut_down(pool)

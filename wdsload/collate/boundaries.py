@@ -46,7 +46,7 @@ class Boundaries:
         sizes = self._sizes[first_open:stop_open]
         if "position_ids" in self._options.extra_keys or not self._shift:
             narrow: Array = np.ndarray(labels.shape, self._dtype, b"".join([self._ramp[:size] for size in sizes]))
-            keys["position_ids"] = narrow.astype(labels.dtype)
+            keys["position_ids"] = narrow.astype(np.int64) if self._options.device is None else narrow
         if self._shift and "cu_seq_lens" not in self._options.extra_keys:
             return keys
         edges = (self._opens[first_open : stop_open + 1] - origin).astype(np.int32)

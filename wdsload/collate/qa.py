@@ -69,7 +69,8 @@ class _Side:
         self._gaps = Gaps(lengths, sheet_widths[: len(widths)], seats, left=padding.left)
         self._spans, self._edges, self._pad_id = spans, seats.edges, padding.pad_id
         self._columns = [slice(-width, None) if padding.left else slice(width) for width in widths.tolist()]
-        self._types = working_types(spans.item_bytes, narrow=options.device is not None)
+        self._narrow = options.device is not None
+        self._types = working_types(spans.item_bytes, narrow=self._narrow)
         self._ids_at = spans.layout[:, IDS_AT] - self._gaps.before * spans.item_bytes
         self._closing_ids = spans.closing_ids(lengths < stored, content.closing_ids)
         self.counts = np.stack([lengths, widths.repeat(seats.sizes), stored - lengths])
@@ -83,7 +84,7 @@ class _Side:
             if not 0 <= self._pad_id < 1 << 8 * sheet.itemsize:
                 sheet = sheet.astype(self._types.ids)
             self._gaps.fill(rows, max(self._gaps.longest[steps.start : steps.stop]), (sheet, self._pad_id))
-            yield from self._cut(sheet, steps, self._types.ids)
+            yield from self._cut(sheet, steps, sheet.dtype if self._narrow else self._types.ids)
 
     def masks(self) -> Iterator[Array]:
         for steps, rows, width in self._sheets():

@@ -15,6 +15,7 @@ _KEPT = {"sample_mask": "bool", "cu_seq_lens": "int32", "cu_seq_lens_q": "int32"
 
 class Types(NamedTuple):
     ids: np.dtype[Any]
+    """It holds any id, and -100."""
     mask: np.dtype[Any]
 
 

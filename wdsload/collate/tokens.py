@@ -77,8 +77,12 @@ class TokenBundle:
         tokens = self._spans.ids(self._ids_at[rows], width + self._shift)
         if self._closing_ids is not None:
             close_rows(tokens, self._closing_ids[rows])
-        inputs, labels = tokens[:, :width].astype(types.ids), tokens[:, -width:].astype(types.ids)
-        if longest_gap := max(gaps.longest[first:stop]):
+        inputs, labels, longest_gap = tokens[:, :width], tokens[:, -width:], max(gaps.longest[first:stop])
+        if not self._narrow or longest_gap:
+            inputs = inputs.astype(types.ids)
+        if not self._narrow or longest_gap or self._has_targets or self._boundaries:
+            labels = labels.astype(types.ids)
+        if longest_gap:
             gaps.fill(rows, longest_gap, (inputs, self._padding.pad_id), (labels, IGNORE_INDEX))
             if self._padding.left and not self._shift:  # The model would learn a row's first token from the padding.
                 padded = np.flatnonzero(gaps.before[rows] % width)

@@ -17,7 +17,7 @@ from wdsload.format.samples import Wanted
 if TYPE_CHECKING:
     from wdsload.format.dataset import Dataset
 
-PARSE_ERRORS = (
+PARSE_ERRORS: tuple[type[Exception], ...] = (
     ValueError,
     LookupError,
     TypeError,
