@@ -15,7 +15,7 @@ import wdsload
 from wdsload.format.manifest import decode_manifest, fingerprint
 
 GPT2, XLMR, TEACHER = "openai-community/gpt2", "FacebookAI/xlm-roberta-base", "distilbert/distilgpt2"
-NUM_TOKENS = 200_000_000
+NUM_TOKENS, COPIES = 200_000_000, 7
 WORK = Path(os.environ.get("WDSKIT_BENCH_DIR") or Path(__file__).parent / ".work").resolve()
 
 
@@ -59,6 +59,11 @@ def documents(path):
     wdsgen.write_docs(text() / "text.jsonl", path, tokenizer=GPT2, max_length=2048)
 
 
+@built
+def many_documents(path):
+    wdsgen.write_docs(document_ids() * COPIES, path, vocab_size=50257)
+
+
 def document_ids():
     loader = wdsload.load(documents(), None, shuffle=False, layout="hf", tensors="numpy")
     return [sample["input_ids"].astype(np.uint16) for sample in loader]
@@ -87,13 +92,13 @@ def windows(path, seq_len, dtype, num_tokens, compression="zstd"):
 
 @built
 def packed(path, pack):
-    wdsgen.write_tokens(document_ids() * 7, path, seq_len=1024, pack=pack, vocab_size=50257)
+    wdsgen.write_tokens(document_ids() * COPIES, path, seq_len=1024, pack=pack, vocab_size=50257)
 
 
 @built
 def languages(path, count):
     """The windows of `windows(1024, ...)`, dealt to so many languages."""
-    records = ({"input_ids": ids, "language": f"l{at % count}"} for at, ids in enumerate(document_ids() * 7))
+    records = ({"input_ids": ids, "language": f"l{at % count}"} for at, ids in enumerate(document_ids() * COPIES))
     wdsgen.write_tokens(records, path, seq_len=1024, language_field="language", vocab_size=50257)
 
 

@@ -37,7 +37,7 @@ SHARD_BYTES = 64 << 20
 def samples(kind, *shape):
     if kind == "windows":
         return ((np.array(row),) for row in corpus.rows(*shape))
-    return ((ids,) for ids in corpus.document_ids()) if kind == "documents" else corpus.pair_ids()
+    return ((ids,) for ids in corpus.document_ids() * corpus.COPIES) if kind == "documents" else corpus.pair_ids()
 
 
 def dtype_of(data):

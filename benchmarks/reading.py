@@ -182,16 +182,23 @@ def feature_rows():
     ):
         contenders = {OURS: ours(path, 32, **options), "LitData": theirs("LitData", MAIN, 32)}
         yield Row(name, TOKENS, {**contenders, "(plain windows)": ours(plain, 32)}, [path, plain])
-    documents = ours(corpus.documents, 32, "documents")
-    yield row("documents, padded", ("documents",), 32, ["LitData", "datasets", "Grain"], documents, corpus.documents)
+    documents = ours(corpus.many_documents, 32, "documents")
+    yield row(
+        "documents, padded", ("documents",), 32, ["LitData", "datasets", "Grain"], documents, corpus.many_documents
+    )
     grouped = {
-        OURS: ours(corpus.documents, 32, "documents", group_by_length=True),
+        OURS: ours(corpus.many_documents, 32, "documents", group_by_length=True),
         "datasets": lambda: amounts(peers.read_datasets_grouped(("documents",), 32, padded_documents), "documents"),
     }
     grouped["datasets, its collator"] = lambda: amounts(
         peers.read_datasets_grouped(("documents",), 32, _stock_collator()), "documents"
     )
-    yield Row("documents, length groups", "k rows/s", grouped, [partial(peers.datasets_files, "documents")])
+    yield Row(
+        "documents, length groups",
+        "k rows/s",
+        grouped,
+        [corpus.many_documents, partial(peers.datasets_files, "documents")],
+    )
     yield row(
         "QA, 64 pairs", ("qa",), 64, ["LitData", "datasets", "webdataset"], ours(corpus.faq, 64, "qa"), corpus.faq
     )

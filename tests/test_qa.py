@@ -77,3 +77,9 @@ def test_padded_and_cut_pairs_equal_the_tokenizers_own(tmp_path, side):
         assert batch[f"{name}_attention_mask"].tolist() == [encoding.attention_mask for encoding in expected]
     assert batch["page_id"].dtype == np.int64
     assert loader.stats["rows_cut"] == 1
+
+
+def test_pad_collate_keeps_the_page_id_that_load_made(tmp_path):
+    wdsgen.write_qa([{"id": "abc", "qa_pairs": [{"question": "q", "answer": "a"}]}], tmp_path, tokenizer="bytes")
+    (direct,), (staged,) = load(tmp_path, 1), load(tmp_path, None).compose(wdsload.pad_collate(1, tensors="numpy"))
+    assert staged["page_id"].tolist() == direct["page_id"].tolist()

@@ -6,12 +6,15 @@ import multiprocessing
 import os
 import pickle
 import random
+import select
 import signal
 import subprocess
 import sys
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +24,8 @@ from corpora import counting_windows, load, numbered_pages, plain, plain_batches
 import wdsgen
 import wdsload
 from wdsload import transport
-from wdsload.threads import run_ahead
+from wdsload.shelves import ArenaShelf
+from wdsload.threads import run_ahead, shut_down
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital.*")
 needs_proc = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
@@ -189,6 +193,7 @@ def test_tensors_cross_to_another_process_unchanged_whatever_their_range():
     extremes = [(0, 255), (0, 256), (-100, 127), (-100, 128), (-129, 5), (0, 65536), (-1, 2**31), (-(2**63), 2**63 - 1)]
     batch = {str(pair): torch.tensor(pair).repeat(3000, 1).T for pair in extremes}
     batch.update(half=torch.ones(3, dtype=torch.bfloat16), flag=torch.tensor(True), empty=torch.ones(0, 4))
+    batch.update(sparse=torch.eye(3).to_sparse(), number=7)
     for sent in (transport.dumps(batch), pickle.dumps(copy.copy(transport.Parcel(batch)))):
         arrived = pickle.loads(sent)
         assert type(arrived) is dict
@@ -229,3 +234,51 @@ def test_batches_and_states_made_ahead_equal_those_made_on_demand(tmp_path, smal
     on_demand = run()
     monkeypatch.setattr("wdsload.batches.SLOW_STEP_S", 0)
     assert run() == on_demand
+
+
+def test_the_collector_does_not_wait_for_a_thread_that_needs_its_lock():
+    lock, pool, ended = threading.Lock(), ThreadPoolExecutor(1), []
+
+    class Loop:
+        def __del__(self):
+            shut_down(pool)
+            ended.append(waiting.done())
+
+    with lock:
+        waiting, loop = pool.submit(lock.acquire, timeout=20), Loop()
+        loop.cycle = loop
+        while not waiting.running():
+            time.sleep(0.001)
+        del loop
+        gc.collect()
+    assert ended == [False]
+    assert waiting.result()
+
+
+def test_a_worker_sends_its_batch_in_one_atomic_write():
+    """Or the reader would wait for ever for the rest of a message from a worker that was killed."""
+    torch = pytest.importorskip("torch")
+    batch = transport.Parcel(ids=torch.arange(100_000), more=torch.ones(100_000))
+    message = ForkingPickler.dumps(batch)
+    assert len(message) < select.PIPE_BUF
+    torch.testing.assert_close(pickle.loads(message), dict(batch))
+
+
+def test_a_bundle_takes_no_more_blocks_than_were_decoded_ahead(tmp_path, small_blocks, monkeypatch):
+    """On many ranks, each row of an unshuffled loader needs a block of its own."""
+    counts, admit = [], ArenaShelf.admit
+    monkeypatch.setattr(ArenaShelf, "admit", lambda shelf, *given: counts.append(len(given[0])) or admit(shelf, *given))
+    monkeypatch.setattr("wdsload.prefetch.TASK_BYTES", 1)
+    monkeypatch.setattr("wdsload.prefetch.DECODED_AHEAD_BYTES", 20_000)
+    assert len(list(load(counting_windows(tmp_path, 1600), 1, shuffle=False, rank=0, world_size=16))) == 100
+    assert sum(counts) == 100
+    assert max(counts) < 20
+
+
+def test_few_batches_are_made_ahead_when_padding_makes_them_large(tmp_path, monkeypatch):
+    counts = []
+    monkeypatch.setattr("wdsload.batches.run_ahead", lambda _, items, count, __: counts.append(count) or items)
+    wdsgen.write_docs([[1, 2, 3]] * 8, tmp_path)
+    for options in ({}, {"padding": "max_length", "max_length": 1 << 17}):
+        next(iter(load(tmp_path, 8, **options)))
+    assert counts == [16, 1]

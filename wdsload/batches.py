@@ -20,8 +20,8 @@ from wdsload.reader import Read, read_bundles
 from wdsload.threads import run_ahead, shut_down
 
 SLOW_STEP_S = 0.001
-MAX_STEPS_AHEAD, AHEAD_BYTES = 16, 2 << 20
-"""Batches made at a time on a thread, and the bytes of their samples."""
+MAX_STEPS_AHEAD, AHEAD_BYTES = 16, 16 << 20
+"""Batches made at a time on a thread, and their bytes."""
 
 Delivery = tuple[Batch | None, Cursor, Tally, int]
 """One step: its batch, the cursor after it, and its tally and place in that. A rank may have no single sample."""
@@ -39,8 +39,8 @@ def deliver(
     try:
         if options.device is None:
             make = tensor_maker("numpy" if catalog.content.kind == "foreign" else options.tensors)
-            count = min(MAX_STEPS_AHEAD, AHEAD_BYTES // (planner.rows_per_step() * planner.bytes_per_row))
-            yield from run_ahead(pool, _deliveries(read, catalog, make), max(1, int(count)), SLOW_STEP_S)
+            count = min(MAX_STEPS_AHEAD, AHEAD_BYTES // planner.most_batch_bytes())
+            yield from run_ahead(pool, _deliveries(read, catalog, make), max(1, count), SLOW_STEP_S)
             return
         feeder = Feeder(open_link(options.device))
         sending = ((feeder.send(step[0] or {}), step[1:]) for step in _deliveries(read, catalog, np.asarray))

@@ -9,6 +9,7 @@ import numpy as np
 
 from wdsload.arrays import Array, groups
 from wdsload.catalog import Catalog
+from wdsload.collate.padding import Padding
 from wdsload.errors import OptionError, StateError
 from wdsload.format.manifest import fingerprint
 from wdsload.measures import Measures
@@ -171,6 +172,13 @@ class Planner:
             return options.batch_size or 1
         mean_tokens = self._counts["num_tokens"].sum() / self._counts["num_rows"].sum()
         return max(1, int(options.max_tokens / max(1, min(mean_tokens, options.max_length or mean_tokens))))
+
+    def most_batch_bytes(self) -> int:
+        """About the size of the largest batch: three int64 for each slot, or its samples widened."""
+        options = self.catalog.options
+        width = Padding.from_options(options, None).widths(self.catalog.counts("max_length")).max()
+        slots = options.max_tokens or self.rows_per_step() * width
+        return int(max(24 * slots, 8 * self.rows_per_step() * self.bytes_per_row))
 
     def _sorted_rows(self) -> int:
         """How many of one rank's rows `group_by_length` sorts at a time."""

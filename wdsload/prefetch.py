@@ -6,7 +6,6 @@ left to the consumer's thread.
 
 import functools
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -52,12 +51,10 @@ class Prefetcher:
         return self._downloads is not None and self._downloads.wants_more
 
     @property
-    def reach(self) -> float:
-        """How many blocks can be taken without waiting for the network."""
-        if not self._downloads:
-            return math.inf
-        done = itertools.takewhile(lambda task: task.future.done(), self._tasks)
-        return len(self._blocks) + sum([len(task.blocks) for task in done])
+    def reach(self) -> int:
+        """How many blocks are decoded or about to be, short of any that wait for the network."""
+        tasks = itertools.takewhile(lambda task: not self._downloads or task.future.done(), self._tasks)
+        return len(self._blocks) + sum([len(task.blocks) for task in tasks])
 
     def expect(self, block_ids: Iterable[int]) -> None:
         catalog, downloads = self._catalog, self._downloads
@@ -103,7 +100,10 @@ class Prefetcher:
                 break
             if task.future.cancel():
                 task.future = Future()
-                task.future.set_result(task.run())
+                try:
+                    task.future.set_result(task.run())
+                except Exception as error:  # It is raised when the task's turn comes.
+                    task.future.set_exception(error)
         return self._tasks.popleft().future.result()
 
     def _next_loads(self) -> list[_Load]:

@@ -59,7 +59,7 @@ def read_bundles(
                 bundle = collate(rows)
                 prefetcher.start()  # Not before: the threads would contend for the GIL with the work above.
                 yield Read(bundle, rows, cursors)
-                shelf.release(done)
+                shelf.release(done)  # The caller cuts all of a bundle's batches before it asks for the next.
     finally:
         catalog.close()
         shut_down(planner)

@@ -23,6 +23,9 @@ _SPARE_BYTES = 64 << 20
 _SAMPLE_BITS = 16
 _MOST_SAMPLES = BLOCK_BYTES // (2 * tar.RECORD_BYTES)
 
+_Form = tuple[tuple[str, ...], bool]
+"""What some blocks share: the members of a sample, and whether all samples are full windows."""
+
 
 class Shelf(Protocol):
     """`fill` runs on the decoding threads, and the rest on the consumer's."""
@@ -107,21 +110,16 @@ class ArenaShelf:
         return rooms
 
     def fill(self, block: Block, stored: Buffer, room: int) -> int:
-        if block.decoded_bytes > self._slot_bytes:
-            raise block.unreadable("it is larger than the manifest's longest sample allows")
         start = self._margin_bytes + room * self._slot_bytes
-        try:
-            block.dataset.codec.decompress_into(stored, self._view[start : start + block.decoded_bytes])
-        except PARSE_ERRORS as error:
-            raise block.unreadable(error) from None
+        block.decompress_into(stored, self._view[start : start + self._slot_bytes])
         return room
 
     def admit(self, blocks: list[Block], filled: list[int]) -> list[int]:
-        alike: dict[tokens.Form, list[tuple[Block, int]]] = {}
+        alike: dict[_Form, list[tuple[Block, int]]] = {}
         for block, room in zip(blocks, filled, strict=True):
             shard = block.shard
             is_full = block.dataset.content.pack == "concat" and block.number < shard.num_blocks - 1
-            alike.setdefault((shard.members, shard.max_length if is_full else None), []).append((block, room))
+            alike.setdefault((shard.members, is_full), []).append((block, room))
         for form, group in alike.items():
             try:
                 self._locate(form, group)
@@ -138,15 +136,12 @@ class ArenaShelf:
     def release(self, blocks: list[int]) -> None:
         self._free += blocks
 
-    def _locate(self, form: tokens.Form, blocks: list[tuple[Block, int]]) -> None:
-        rooms, sizes, counts, max_lengths = np.array(
-            [(room, block.decoded_bytes, block.num_samples, block.shard.max_length) for block, room in blocks]
-        ).T
-        starts = rooms * self._slot_bytes + self._margin_bytes
-        layout = tokens.locate(self._bytes, starts, sizes, counts, form, self._item_bytes)
-        if (layout[:, tokens.LENGTH] > max_lengths.repeat(counts)).any():
-            raise ValueError("a sample is longer than the manifest says")
-        self._layouts[rooms.repeat(counts), ramps(counts)] = layout
+    def _locate(self, form: _Form, blocks: list[tuple[Block, int]]) -> None:
+        facts = np.array([(room, b.decoded_bytes, b.num_samples, b.shard.max_length) for b, room in blocks]).T.copy()
+        rooms, counts = facts[0].copy(), facts[2]
+        facts[0] = rooms * self._slot_bytes + self._margin_bytes
+        layout = tokens.locate(self._bytes, facts, form[0], self._item_bytes, is_full=form[1])
+        self._layouts.reshape(-1, tokens.LAYOUT_FIELDS)[(rooms * _MOST_SAMPLES).repeat(counts) + ramps(counts)] = layout
 
     def _grow(self, num_slots: int) -> None:
         """Only the slots that get used take memory."""

@@ -1,16 +1,21 @@
 """Work done ahead of its consumer, in order and bounded."""
 
+import gc
 import itertools
 import os
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# The collector's latest phase comes last. A callback written in Python could swallow a Ctrl-C.
+_GC_PHASES = OrderedDict.fromkeys(("start", "stop"))
+gc.callbacks.append(_GC_PHASES.move_to_end)  # type: ignore[arg-type]
 
 
 def available_cores() -> int:
@@ -19,8 +24,12 @@ def available_cores() -> int:
 
 
 def shut_down(pool: Executor) -> None:
-    """Wait for the pool's threads, unless this is one of ours: the garbage collector may end a loop from any thread."""
-    pool.shutdown(wait=not threading.current_thread().name.startswith("wdsload"), cancel_futures=True)
+    """Wait for the pool's threads, where that is safe.
+
+    The garbage collector may end a loop anywhere: on one of those threads, or under a lock that they need.
+    """
+    may_wait = next(reversed(_GC_PHASES)) == "stop" and not threading.current_thread().name.startswith("wdsload")
+    pool.shutdown(wait=may_wait, cancel_futures=True)
 
 
 def map_ahead(
@@ -50,20 +59,30 @@ def run_ahead(pool: Executor, items: Iterator[Item], count: int, slow_s: float) 
         for item in itertools.islice(items, count):
             group.append(item)  # One by one, so that those before an error are kept.
 
-    ready: list[Item] = []
-    is_slow = not slow_s
-    while True:
-        coming: list[Item] = []
-        making = pool.submit(make, coming) if is_slow else None
-        group = iter(ready) if making or ready else itertools.islice(items, count)
-        if first := list(itertools.islice(group, 1)):
-            started = time.perf_counter()
-            yield first.pop()
-            is_slow = time.perf_counter() - started >= slow_s
-            yield from group
-        elif not making:
-            return None
-        if making and (making.exception() or len(coming) < count):
-            yield from coming
-            return making.result()
-        ready = coming
+    step_s: float | None = 0.0
+    while step_s is not None:
+        if step_s < slow_s:
+            step_s = yield from _timed(itertools.islice(items, count))
+            continue
+        ready: list[Item] = []
+        while step_s >= slow_s:
+            making = pool.submit(make, coming := list[Item]())
+            if ready:
+                step_s = (yield from _timed(iter(ready))) or 0.0
+            ready = coming
+            if making.exception() or len(ready) < count:
+                yield from ready
+                return making.result()
+        yield from ready
+    return None
+
+
+def _timed(items: Iterator[Item]) -> Generator[Item, None, float | None]:
+    """Returns the seconds that the consumer spent on the first item, or None if there was none."""
+    if not (first := list(itertools.islice(items, 1))):
+        return None
+    started = time.perf_counter()
+    yield first.pop()
+    step_s = time.perf_counter() - started
+    yield from items
+    return step_s

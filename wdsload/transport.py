@@ -1,4 +1,4 @@
-"""Tensors on their way between our own processes. A pipe is quicker than shared memory, and leaves nothing behind."""
+"""Tensors on their way between our own processes, in their narrowest types and all in one piece."""
 
 import io
 import pickle
@@ -9,7 +9,6 @@ import numpy as np
 
 from wdsload.arrays import Array
 
-MAX_PIPED_BYTES = 16 << 20
 _FEW_ITEMS = 2048
 
 
@@ -22,27 +21,29 @@ def dumps(value: Any) -> bytes:
 class Parcel(dict[str, Any]):
     """A batch in a worker of a `DataLoader`, which would send each tensor through a shared-memory file of its own.
 
-    It arrives as a plain dict.
+    Its tensors share one such file, and it arrives as a plain dict. The pipe would be quicker still, but a worker that
+    is killed halfway through a long message hangs the reader.
     """
 
     def __copy__(self) -> "Parcel":
         return Parcel(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ([(key, _Piped.of(value)) for key, value in self.items()],)
+        tensors = {key: value for key, value in self.items() if _is_plain_tensor(value)}
+        if not tensors:
+            return dict, (dict(self),)
+        torch = sys.modules["torch"]
+        packed = torch.frombuffer(bytearray(dumps(tensors)), dtype=torch.uint8)
+        return _unpack, ({**self, **dict.fromkeys(tensors)}, packed)
 
 
-class _Piped:
-    def __init__(self, reduced: tuple[Any, ...]) -> None:
-        self._reduced = reduced
+def _unpack(rest: dict[str, Any], packed: Any) -> dict[str, Any]:
+    return {**rest, **pickle.loads(packed.numpy())}
 
-    @classmethod
-    def of(cls, value: Any) -> Any:
-        reduced = _reduce_tensor(value) if getattr(value, "nbytes", 0) <= MAX_PIPED_BYTES else None
-        return cls(reduced) if reduced else value
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
+def _is_plain_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and type(value) is torch.Tensor and value.is_cpu and not value.requires_grad)
 
 
 class _Pickler(pickle.Pickler):
@@ -52,12 +53,11 @@ class _Pickler(pickle.Pickler):
 
 def _reduce_tensor(value: Any) -> tuple[Any, ...] | None:
     """Ids go in the narrowest type that holds them."""
-    torch = sys.modules.get("torch")
-    if not torch or type(value) is not torch.Tensor or value.requires_grad:
+    if not _is_plain_tensor(value):
         return None
     try:
         array = value.numpy()
-    except (TypeError, RuntimeError):  # A type, layout or device that NumPy lacks.
+    except (TypeError, RuntimeError):  # A type or layout that NumPy lacks.
         return None
     narrow = array
     if array.dtype == np.int64 and array.size > _FEW_ITEMS:

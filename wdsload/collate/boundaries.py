@@ -45,7 +45,9 @@ class Boundaries:
         keys: Batch = {}
         sizes = self._sizes[first_open:stop_open]
         if "position_ids" in self._options.extra_keys or not self._shift:
-            narrow: Array = np.ndarray(labels.shape, self._dtype, b"".join([self._ramp[:size] for size in sizes]))
+            ramp, item_bytes = self._ramp, self._dtype.itemsize
+            pieces = [ramp[: size * item_bytes] for size in sizes]
+            narrow: Array = np.ndarray(labels.shape, self._dtype, b"".join(pieces))
             keys["position_ids"] = narrow.astype(np.int64) if self._options.device is None else narrow
         if self._shift and "cu_seq_lens" not in self._options.extra_keys:
             return keys
@@ -58,5 +60,5 @@ class Boundaries:
 
 
 @functools.lru_cache(maxsize=8)
-def _ramp(size: int, dtype: np.dtype[Any]) -> memoryview:
-    return np.arange(size, dtype=dtype).data
+def _ramp(size: int, dtype: np.dtype[Any]) -> bytes:
+    return np.arange(size, dtype=dtype).tobytes()

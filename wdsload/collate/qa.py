@@ -21,7 +21,10 @@ SIDES = ("question", "answer")
 
 class PairBundle:
     def __init__(self, content: Content, options: Options, repeated_ids: Sequence[Array], rows: Rows) -> None:
-        """`repeated_ids` holds, for each source or for all at once, the sorted page ids that are not unique."""
+        """`repeated_ids` holds, for each source or for all at once, the sorted page ids that are not unique.
+
+        With none, the pages come from no dataset, and any ids that they have are final.
+        """
         (pages, page_of_row), facts, edges = rows if options.batched else _every_pair(rows)
         seats = Seats(edges, options.least_rows)
         self._edges = seats.edges
@@ -38,7 +41,8 @@ class PairBundle:
             for at in range(len(SIDES)):
                 layout = seats.spread(spans.layout.take(questions + at, 0))
                 self._sides.append(_Side(spans._replace(layout=layout), seats, content, options))
-        own_ids = np.array([usable_id(page.id) for page in pages], np.int64)[page_of_row]
+        ids = [usable_id(page.id) if repeated_ids or page.id is None else page.id for page in pages]
+        own_ids = np.array(ids, np.int64)[page_of_row]
         self._row_keys = {
             "page_id": seats.spread(_page_ids(own_ids, facts, repeated_ids), NO_PAGE_ID),
             **seats.row_keys(facts, (*options.extra_keys, "sample_mask", "source_id")),

@@ -109,7 +109,7 @@ class TokenBundle:
         is_target = self._spans.bits(masks_at, self._origins[rows] + self._shift, labels.shape[1])
         is_target[masks_at == ABSENT] = True
         np.copyto(labels, IGNORE_INDEX, where=~is_target)
-        is_idle = (labels[:, not self._shift :] == IGNORE_INDEX).all(axis=1) & (self.tally.source_ids[rows] >= 0)
+        is_idle = (labels[:, not self._shift :] == IGNORE_INDEX).all(axis=1) & (masks_at != ABSENT)
         self.tally.without_targets += (np.flatnonzero(is_idle) + rows.start).tolist()
 
 

@@ -22,7 +22,7 @@ PARSE_ERRORS: tuple[type[Exception], ...] = (
     LookupError,
     TypeError,
     zstandard.ZstdError,
-    isal_zlib.error,
+    isal_zlib.error,  # type: ignore[assignment]  # Its stub calls the class an instance.
     struct.error,
     msgspec.DecodeError,
 )
@@ -51,6 +51,15 @@ class Block(msgspec.Struct, gc=False):
         if len(data) != self.decoded_bytes:
             raise self.unreadable("it has another size than the index says")
         return data
+
+    def decompress_into(self, stored: Buffer, room: memoryview) -> None:
+        """The same, into the start of a buffer."""
+        try:
+            if self.decoded_bytes > len(room):
+                raise ValueError("it is larger than the manifest's longest sample allows")
+            self.dataset.codec.decompress_into(stored, room[: self.decoded_bytes])
+        except PARSE_ERRORS as error:
+            raise self.unreadable(error) from None
 
     def samples(self, data: bytes, wanted: Wanted) -> list[Any]:
         """The decoded samples, from the tar bytes."""

@@ -90,25 +90,19 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int], *, copy: bo
     ]
 
 
-def payload_bounds(buffer: Array, starts: Array, sizes: Array, counts: Array) -> tuple[Array, Array]:
-    """`payload_spans` of many blocks in a buffer, walked side by side, given each one's start, size and members.
+def first_sizes(buffer: Array, starts: Array, ends: Array, counts: Array, sample_bytes: Array) -> Array:
+    """The size of each sample's first payload, for blocks in a buffer that hold `counts` samples.
 
-    It reads the last seven digits of each size, as one word, so members must be under 2 MB.
+    `sample_bytes[size]` is the size of such a sample. The blocks are walked side by side. Only the last seven digits
+    of a size are read, as one word, so it must be under 2 MB.
     """
-    words, ends = buffer.view("<u8")[_SIZE.stop // 8 :], starts + sizes
-    headers = np.empty((counts.max() + 1, len(starts)), np.int64)
-    payload_bytes = np.empty_like(headers[1:])
-    headers[0] = starts
-    for header, size, following in zip(headers, payload_bytes, headers[1:], strict=False):
-        digits = words.take(header >> 3) & np.uint64(0x07_0707_0707_0707)
-        size[:] = digits.view(np.uint8).reshape(-1, 8) @ _OCTAL_PLACES
-        np.minimum(header + (size + (2 * RECORD_BYTES - 1) & -RECORD_BYTES), ends, out=following)
-    is_member = np.arange(len(payload_bytes)) < counts[:, None]
-    firsts, sizes = headers[:-1].T[is_member] + RECORD_BYTES, payload_bytes.T[is_member]
-    last = counts.cumsum() - 1
-    if (firsts[last] + sizes[last] + -sizes[last] % RECORD_BYTES != ends).any():
-        raise ValueError("it holds other samples than the index says")
-    return firsts, firsts + sizes
+    words, headers = buffer.view("<u8")[_SIZE.stop // 8 :], starts
+    sizes = np.empty((counts.max(), len(starts)), np.int64)
+    for size in sizes:
+        size[:] = (words.take(headers >> 3).view(np.uint8) & 7).reshape(-1, 8) @ _OCTAL_PLACES
+        headers = np.minimum(headers + sample_bytes.take(size, mode="clip"), ends)
+    found: Array = sizes.T[np.arange(len(sizes)) < counts[:, None]]
+    return found
 
 
 def payload_spans(block: bytes) -> tuple[list[int], list[int]]:
@@ -126,7 +120,7 @@ def payload_spans(block: bytes) -> tuple[list[int], list[int]]:
 
 
 def member_bytes(size: Any) -> Any:
-    return RECORD_BYTES + size + -size % RECORD_BYTES
+    return size + (2 * RECORD_BYTES - 1) & -RECORD_BYTES
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Windows and documents: `KEY.tokens.npy`, with optional bit masks of document starts and of targets."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +22,6 @@ Row = tuple[bytes, bytes | None, bytes | None, Any]
 LENGTH, IDS_AT, STARTS_AT, TARGETS_AT = range(LAYOUT_FIELDS := 4)
 """The layout of a sample that stays in its block: its number of tokens, and where its members' values start."""
 ABSENT = 0
-Form = tuple[tuple[str, ...], int | None]
-"""What some blocks share: the members of a sample, and its length if that is known without looking."""
 _FIELDS = {TOKENS: IDS_AT, STARTS: STARTS_AT, TARGETS: TARGETS_AT}
 
 
@@ -98,29 +97,42 @@ def most_sample_bytes(length: int, item_bytes: int) -> int:
     return sum(_member_bytes(tuple(_FIELDS), length, item_bytes))
 
 
-def locate(buffer: Array, starts: Array, sizes: Array, counts: Array, form: Form, item_bytes: int) -> Array:
-    """[samples, LAYOUT_FIELDS] for some blocks in a buffer, given each one's start, size and number of samples."""
-    members, length = form
+def locate(buffer: Array, blocks: Array, members: tuple[str, ...], item_bytes: int, *, is_full: bool) -> Array:
+    """[samples, LAYOUT_FIELDS] for blocks in a buffer. In full blocks, all samples are as long as the longest.
+
+    `blocks` has four rows: each block's start, size and number of samples, and the longest sample of its shard.
+    """
+    starts, sizes, counts, longest = blocks
     if (buffer[starts + (tar.RECORD_BYTES + npy.ITEM_SIZE_AT)] != ord("0") + item_bytes).any():
         raise ValueError("its ids are not of the manifest's type")
-    layout = np.full((counts.sum(), LAYOUT_FIELDS), ABSENT, np.int64)
-    if length:
-        edges = offsets(_member_bytes(members, length, item_bytes))
-        if (sizes != counts * edges[-1]).any():
-            raise ValueError("it holds other samples than the index says")
-        firsts = (starts.repeat(counts) + ramps(counts) * edges[-1])[:, None] + (edges[:-1] + tar.RECORD_BYTES)
-        layout[:, LENGTH] = length
-    else:
-        bounds = tar.payload_bounds(buffer, starts, sizes, counts * len(members))
-        firsts, lasts = (column.reshape(-1, len(members)) for column in bounds)
-        layout[:, LENGTH] = (lasts[:, 0] - firsts[:, 0] - npy.HEADER_BYTES) // item_bytes
-        if layout[:, LENGTH].min() < 1:
-            raise ValueError("a sample is empty")
-    for name, column in zip(members, firsts.T, strict=True):
-        layout[:, _FIELDS[name]] = column + npy.HEADER_BYTES
+    lengths = limits = longest.repeat(counts)
+    if not is_full:
+        sample_bytes = _sample_bytes_by_payload(members, 1 << int(longest.max()).bit_length(), item_bytes)
+        lengths = (
+            tar.first_sizes(buffer, starts, starts + sizes, counts, sample_bytes) - npy.HEADER_BYTES
+        ) // item_bytes
+        if lengths.min() < 1 or (lengths > limits).any():
+            raise ValueError("a sample is empty, or longer than the manifest says")
+    member_bytes = _member_bytes(members, lengths, item_bytes)
+    edges = offsets(sum(member_bytes))
+    block_edges = edges[offsets(counts)]
+    if (np.diff(block_edges) != sizes).any():
+        raise ValueError("it holds other samples than the index says")
+    layout = np.full((len(lengths), LAYOUT_FIELDS), ABSENT, np.int64)
+    layout[:, LENGTH] = lengths
+    values_at = edges[:-1] + (starts - block_edges[:-1] + (tar.RECORD_BYTES + npy.HEADER_BYTES)).repeat(counts)
+    for name, size in zip(members, member_bytes, strict=True):
+        layout[:, _FIELDS[name]] = values_at
+        values_at += size
     return layout
 
 
-def _member_bytes(members: Sequence[str], length: int, item_bytes: int) -> list[int]:
-    sizes = [length * item_bytes if name == TOKENS else -(-length // 8) for name in members]
+@functools.lru_cache(maxsize=8)
+def _sample_bytes_by_payload(members: tuple[str, ...], longest: int, item_bytes: int) -> Array:
+    lengths = np.arange(-npy.HEADER_BYTES, longest * item_bytes) // item_bytes
+    return np.asarray(sum(_member_bytes(members, lengths, item_bytes)))
+
+
+def _member_bytes(members: Sequence[str], length: Any, item_bytes: int) -> list[Any]:
+    sizes = [length * item_bytes if name == TOKENS else length + 7 >> 3 for name in members]
     return [tar.member_bytes(npy.HEADER_BYTES + size) for size in sizes]
