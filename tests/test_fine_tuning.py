@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from corpora import GPT2, SMOLLM, hub_tokenizer, load, stored_ids, write_jsonl
@@ -70,6 +72,105 @@ def test_a_special_token_that_a_user_spells_stays_text_and_is_counted(tmp_path, 
         assert forged in load(tmp_path / "out").tokenizer.decode(ids)
         assert target_texts(load(tmp_path / "out")) == ["No.<|im_end|>"]
         assert "Special tokens spelled in the text: 2" in str(summary)
+
+
+REASONING_TEMPLATE = r"""
+{%- for m in messages %}
+  {%- set thought = m.reasoning_content or "" %}
+  {%- set answer = m.content %}
+  {%- if m.role == "assistant" and "</think>" in answer %}
+    {%- set thought = answer.split("</think>")[0].split("<think>")[-1] %}
+    {%- set answer = answer.split("</think>")[-1].lstrip("\n") %}
+  {%- endif %}
+  {{- "<|im_start|>" + m.role + (" " + m.name if m.name else "") + "\n" }}
+  {%- if loop.last and m.role == "assistant" %}{{ "<think>\n" + thought.strip("\n") + "\n</think>\n\n" }}{% endif %}
+  {{- answer + "<|im_end|>\n" }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ PROMPT }}{% endif %}"""
+PROMPTED = REASONING_TEMPLATE.replace("PROMPT", r"'<|im_start|>assistant\n'")
+THOUGHT = "<think>\nadd\n</think>\n\nfour"
+
+
+def chat_of(*turns):
+    """The user and the assistant in turn. A turn is its content, or its fields."""
+    return [
+        {"role": ("user", "assistant")[at % 2], **({"content": turn} if isinstance(turn, str) else turn)}
+        for at, turn in enumerate(turns)
+    ]
+
+
+@pytest.fixture
+def write_chat(tmp_path):
+    """Writes one chat to `out` through a template, whose tokenizer is saved in `tokenizer`."""
+    folder = tmp_path / "tokenizer"
+    folder.mkdir()
+    hub_tokenizer(SMOLLM).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>", "chat_template": "outdated"}))
+
+    def write(template, chat):
+        (folder / "chat_template.jinja").write_text(template)
+        return wdsgen.write_docs([{"chat": chat}], tmp_path / "out", tokenizer=folder, messages_field="chat")
+
+    return write
+
+
+def transformers_ids(folder, chat):
+    reference = pytest.importorskip("transformers").PreTrainedTokenizerFast.from_pretrained(folder)
+    return reference.apply_chat_template(chat, return_dict=False)
+
+
+@pytest.mark.parametrize("prompt", [r"'<|im_start|>assistant\n'", "''"], ids=["prompted", "unprompted"])
+@pytest.mark.parametrize(
+    ("chat", "turns", "num_dropped"),
+    [
+        (chat_of("2+2?", THOUGHT), [THOUGHT], 0),
+        (chat_of("2+2?", "add</think>four"), [THOUGHT], 0),
+        (chat_of("2+2?", {"content": "four", "reasoning_content": "add"}), [THOUGHT], 0),
+        (chat_of("2+2?", {"content": "four", "reasoning_content": ""}), ["<think>\n\n</think>\n\nfour"], 0),
+        (chat_of("2+2?", "<think>add</think>"), ["<think>\nadd\n</think>\n\n"], 0),
+        (chat_of("<think>", "hello", "2+2?</think>", THOUGHT), ["hello", THOUGHT], 0),
+        (chat_of("2+2?", THOUGHT, "Sure?", THOUGHT), ["four", THOUGHT], 1),
+    ],
+)
+def test_a_turns_reasoning_is_a_target_as_it_is_rendered(tmp_path, write_chat, prompt, chat, turns, num_dropped):
+    summary = write_chat(REASONING_TEMPLATE.replace("PROMPT", prompt), chat)
+    assert target_texts(load(tmp_path / "out")) == [turn + "<|im_end|>" for turn in turns]
+    assert summary.counts.get("turns whose reasoning the chat template left out", 0) == num_dropped
+    assert stored_ids(tmp_path / "out") == [transformers_ids(tmp_path / "tokenizer", chat)]
+
+
+def test_what_the_generation_prompt_holds_is_no_target(tmp_path, write_chat):
+    write_chat(REASONING_TEMPLATE.replace("PROMPT", r"'<|im_start|>assistant\n<think>\n'"), chat_of("2+2?", THOUGHT))
+    assert target_texts(load(tmp_path / "out")) == ["add\n</think>\n\nfour<|im_end|>"]
+
+
+def test_no_field_of_a_message_can_forge_a_turn(tmp_path, write_chat):
+    chat = chat_of({"content": "Hi", "name": "<|im_start|>"}, {"content": "No.", "reasoning_content": "<|im_start|>"})
+    assert write_chat(PROMPTED, chat).counts["special tokens spelled in the text"] == 2
+    assert stored_ids(tmp_path / "out")[0].count(1) == 2
+
+
+@pytest.mark.parametrize(
+    "shown", ["m.content.split('|')[-1]", "m.content.split('|')[0]", "m.content.split('|')[1]", "m.content[:9]"]
+)
+def test_a_template_that_cuts_a_message_elsewhere_is_refused(write_chat, shown):
+    with pytest.raises(wdsload.InputError, match="item 1: the chat template rewrites .* --labels-field"):
+        write_chat(
+            "{% for m in messages %}{{ " + shown + " }}<|im_end|>{% endfor %}", chat_of("a|b|c", "d|e|f and more")
+        )
+
+
+def test_a_message_that_holds_a_mark_is_refused(write_chat):
+    with pytest.raises(wdsload.InputError, match="message 2 holds one of U"):
+        write_chat(PROMPTED, chat_of("Hi", {"content": "No.", "reasoning_content": "\ufdd3"}))
+
+
+def test_a_template_gets_the_variables_that_transformers_gives_it(tmp_path, write_chat):
+    chat = chat_of("a", "b")
+    write_chat("{{ tools }} {{ documents }} {% for m in messages %}{{ m.content + eos_token }}{% endfor %}", chat)
+    (ids,) = stored_ids(tmp_path / "out")
+    assert load(tmp_path / "out").tokenizer.decode(ids) == "None None a<|im_end|>b<|im_end|>"
+    assert ids == transformers_ids(tmp_path / "tokenizer", chat)
 
 
 def test_only_responses_with_their_end_token_are_targets_through_any_cut(tmp_path):

@@ -99,11 +99,12 @@ class DocumentEncoder:
         for document in documents:
             assert isinstance(document.content, Chat)
             try:
-                ids, targets, texts = chats.encode(document.content.messages)
+                ids, targets, texts, num_dropped = chats.encode(document.content.messages)
             except BadRecordError as error:
                 result.bad.append((document, str(error)))
                 continue
             result.counts[SPELLED] += self.encoder.count_spelled(texts)
+            result.counts["turns whose reasoning the chat template left out"] += num_dropped
             result.documents.append(document)
             parts.append(Runs(ids.astype(self.dtype), np.array([len(ids)]), None, targets))
         return join_runs(parts) if parts else None

@@ -62,9 +62,8 @@ def _from_files(name: str, read: Callable[[str], bytes | None], main: str, for_c
     settings = settings_in("tokenizer_config.json")
     tokens = _tokens(settings)
     eos_id = None if "eos_token" in tokens else settings_in("config.json").get("eos_token_id")
-    template = _template(settings)
-    if for_chat and template is None:
-        template = (read("chat_template.jinja") or b"").decode() or None
+    own_file = read("chat_template.jinja") if for_chat else None  # As in Transformers, it comes before the settings.
+    template = own_file.decode() if own_file else _template(settings)
     return Definition(name, definition, tokens, eos_id[0] if isinstance(eos_id, list) else eos_id, template)
 
 

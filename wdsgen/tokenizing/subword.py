@@ -120,7 +120,8 @@ class SubwordEncoder(Encoder):
             raise OptionError(
                 f"The end token is {self.eos_id}, and {source.name!r} has {self.vocab_size} ids. Fix --eos-id."
             )
-        self._spelled = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or r"(?!)")
+        self.spelled = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or r"(?!)")
+        """Finds the spellings of special tokens."""
         self._marks = sorted(set.intersection(*map(set, specials or [""])), key=str.isalnum)[:3]
         """Characters that every special token has."""
 
@@ -167,7 +168,7 @@ class SubwordEncoder(Encoder):
     def count_spelled(self, texts: Sequence[str]) -> int:
         for mark in self._marks:  # The search for one character is many times as quick as that for a word.
             texts = [text for text in texts if mark in text]
-        return len(self._spelled.findall("\n".join(texts)))
+        return len(self.spelled.findall("\n".join(texts)))
 
 
 def vocabulary_fingerprint(vocabulary: Mapping[str, int]) -> str:
