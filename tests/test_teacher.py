@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -240,6 +241,48 @@ def test_logits_padded_on_the_other_side_are_refused_and_a_poor_teacher_is_not(t
         wdsgen.write_teacher(docs, tmp_path / "out", logits=padded_logits(counting_documents(), "left"))
     noise = torch.randn(40, 30, VOCAB, generator=torch.Generator().manual_seed(0)) * 3
     assert wdsgen.write_teacher(docs, tmp_path / "out", logits=noise).manifest.content.teacher.width == VOCAB
+
+
+def sparse_logits(path, shape):
+    """A file of bfloat16 zeros that takes no room. Returns where the values end."""
+    size_bytes = 2 * int(np.prod(shape))
+    if path.suffix == ".safetensors":
+        header = (
+            json.dumps({"x": {"dtype": "BF16", "shape": shape, "data_offsets": [0, size_bytes]}}).encode().ljust(248)
+        )
+        path.write_bytes(len(header).to_bytes(8, "little") + header)
+        os.truncate(path, 256 + size_bytes)
+        return 256 + size_bytes
+    if not hasattr(torch.serialization, "skip_data"):
+        pytest.skip("This torch cannot save a tensor without its values")
+    with torch._subclasses.FakeTensorMode():
+        logits = torch.empty(shape, dtype=torch.bfloat16)
+    with torch.serialization.skip_data(materialize_fake_tensors=True):
+        torch.save({"logits": logits}, path)
+    return torch._C.PyTorchFileReader(str(path)).get_record_offset("data/0") + size_bytes
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pt"])
+def test_logits_larger_than_memory_are_read(tmp_path, suffix):
+    from wdsgen.teacher.tensor_files import map_logits
+
+    path = tmp_path / f"logits.{suffix}"
+    rows = 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 21
+    end = sparse_logits(path, [rows, 1024, 1024])
+    with open(path, "r+b") as file:
+        file.seek(end - 2)
+        file.write(b"\x80\x3f")
+    logits = map_logits(str(path))
+    path.unlink()
+    assert (logits.shape, logits.dtype) == ((rows, 1024, 1024), torch.bfloat16)
+    assert logits[-1, -1, -2:].tolist() == [0, 1]
+
+
+def test_a_cut_safetensors_file_is_refused(tmp_path, docs):
+    path = tmp_path / "logits.safetensors"
+    os.truncate(path, sparse_logits(path, [40, 30, VOCAB]) - 1)
+    with pytest.raises(wdsload.InputError, match="plain tensors .* cut"):
+        wdsgen.write_teacher(docs, tmp_path / "out", logits=path)
 
 
 def test_a_pickled_object_is_never_loaded(tmp_path, docs):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from wdsgen.teacher.samples import Sample, Span
+from wdsgen.teacher.tensor_files import map_logits
 from wdsload.arrays import Array, offsets
-from wdsload.errors import InputError, NotFoundError
-from wdsload.extras import require
+from wdsload.errors import InputError
 from wdsload.format.dataset import Dataset
 from wdsload.format.manifest import Shard
 
@@ -24,7 +24,7 @@ class FileTeacher:
         is_file = isinstance(logits, str | os.PathLike)
         self.path = os.fspath(logits) if is_file else "the logits"
         self.name = os.path.basename(self.path)
-        self._logits = _open(self.path) if is_file else logits
+        self._logits = map_logits(self.path) if is_file else logits
         self.identity = (os.stat(self.path).st_size, os.stat(self.path).st_mtime_ns) if is_file else os.urandom(8)
         if len(getattr(self._logits, "shape", ())) != 3 or "float" not in str(self._logits.dtype):
             raise InputError(f"{self.path} must hold floats of the shape [samples, positions, vocabulary]. Save it so.")
@@ -92,28 +92,3 @@ def _documents(
             f" of which {len(kept):,} gave these samples. Give a row for each, in the order of the input."
         )
     return records if num_rows == dataset.manifest.num_records else places, starts, lengths, totals[places]
-
-
-def _open(path: str) -> Any:
-    if not os.path.isfile(path):
-        raise NotFoundError(f"{path} does not exist. Check --logits.")
-    if path.endswith(".safetensors"):
-        require("safetensors", "teacher", "Reading safetensors")
-    try:
-        if path.endswith(".npy"):
-            return np.load(path, mmap_mode="r", allow_pickle=False)
-        if path.endswith(".safetensors"):
-            import safetensors.torch
-
-            found: Any = safetensors.torch.load_file(path)
-        else:
-            found = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-    except Exception as error:  # Three parsers, each with errors of its own.
-        raise InputError(
-            f"{path} cannot be read as plain tensors ({type(error).__name__}). Save one tensor with torch.save,"
-            " numpy.save or safetensors."
-        ) from None
-    if isinstance(found, dict):
-        cubes = [value for value in found.values() if getattr(value, "ndim", 0) == 3]
-        return found.get("logits", cubes[0] if len(cubes) == 1 else None)
-    return found
