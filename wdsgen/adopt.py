@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.inputs.discovery import absolute
 from wdsgen.inputs.listing import Entry, list_pattern
 from wdsgen.inputs.naming import split_of
 from wdsgen.jobs import Bench, Job, UnitResult, job_id, open_output, run_job, task_of
+from wdsgen.locations import absolute, is_within
 from wdsgen.output.publication import Publication
 from wdsgen.output.shards import BlockLog, block_edges, content_hash
 from wdsgen.progress import progress_bar
@@ -44,28 +44,25 @@ def index(shards: Location | Sequence[Location], output: Location | None = None,
     """
     started = time.monotonic()
     settings, run = split_settings(IndexSettings, options)
-    entries = _tar_files(patterns_of(shards), None if output is None else os.fspath(output), run.access())
-    splits = [
-        settings.split or split_of(os.path.basename(redact(e.location)).split(".")[0], e.folders) for e in entries
-    ]
+    output = None if output is None else os.fspath(output)
+    entries = _tar_files(patterns_of(shards), output, run.access())
+    splits = [settings.split or split_of(_file_name(entry).split(".")[0], entry.folders) for entry in entries]
     folder = None
-    if output is None or all(
-        _is_below(entry.location, os.fspath(output)) and entry.location.endswith(".tar") for entry in entries
-    ):
+    if output is None or all(is_within(e.location, output) and e.location.endswith(".tar") for e in entries):
         refuse(
             any(is_url(entry.location) or not entry.location.endswith(".tar") for entry in entries)
             or settings.compression,
             "Only uncompressed local .tar files can be indexed in place. Give -o to copy these into a dataset.",
         )
-        folder = output = os.path.abspath(
-            output or os.path.commonpath([os.path.dirname(os.path.abspath(e.location)) for e in entries])
+        folder = output = absolute(
+            output or os.path.commonpath([os.path.dirname(absolute(e.location)) for e in entries])
         )
     refuse(
-        not folder and any(_is_below(entry.location, os.fspath(output)) for entry in entries),
-        f"{os.fspath(output)} holds the shards themselves, which the copies would mix with. Give another -o.",
+        not folder and any(is_within(entry.location, output) for entry in entries),
+        f"{output} holds the shards themselves, which the copies would mix with. Give another -o.",
     )
     content = Content(kind="foreign", compression="none" if folder else settings.compression or "zstd")
-    shared = job_id(settings, splits, [(os.path.basename(redact(e.location)), e.size_bytes) for e in entries])
+    shared = job_id(settings, splits, [(_file_name(entry), entry.size_bytes) for entry in entries])
     with open_output(output, run) as publication:
         manifest, num_kept = publication.begin(job_id(shared, entries, run.task, run.append)), 0
         if manifest is None:
@@ -91,16 +88,17 @@ def _tar_files(patterns: Sequence[str], output: str | None, access: Access) -> l
     entries = []
     for pattern in patterns:
         found = [e for e in list_pattern(pattern, access) if not e.in_folder or e.location.endswith(_SUFFIXES)]
-        if output and _is_below(output, pattern):  # The copies that an earlier run made are no input.
-            found = [entry for entry in found if not _is_below(entry.location, output)]
+        # The copies that an earlier run made are no input.
+        if output and is_within(output, pattern) and not is_within(pattern, output):
+            found = [entry for entry in found if not is_within(entry.location, output)]
         entries += found
     refuse(not entries, "No tar file was found. Name the shards, or their folder.")
     refuse(len({os.path.abspath(entry.location) for entry in entries}) < len(entries), "A shard is named twice.")
     return entries
 
 
-def _is_below(path: str, folder: str) -> bool:
-    return not is_url(path) and os.path.abspath(path).startswith(os.path.join(os.path.abspath(folder), ""))
+def _file_name(entry: Entry) -> str:
+    return os.path.basename(redact(entry.location))
 
 
 @dataclass(frozen=True)

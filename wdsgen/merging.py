@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from braceexpand import braceexpand
 from msgspec.structs import replace
 
 from wdsgen.jobs import job_id, open_output, part_name
+from wdsgen.locations import absolute, is_read_only, plain_location
 from wdsgen.output.destination import open_destination
 from wdsgen.output.publication import Publication, joined_content
 from wdsgen.settings import RunSettings, refuse
@@ -20,7 +20,7 @@ from wdsgen.summary import Summary
 from wdsload.errors import DataError, InputError
 from wdsload.format.dataset import Dataset
 from wdsload.format.manifest import MANIFEST_NAME, Shard
-from wdsload.storage import Access, Location, open_store, patterns_of
+from wdsload.storage import Access, Location, expand_braces, open_store, patterns_of
 
 _PART = re.compile(r"part-\d+-of-\d+")
 
@@ -74,15 +74,15 @@ def merge(
         destination = publication.destination
         for dataset in datasets:
             folder, _, name = dataset.store.location.rstrip("/").rpartition("/")
-            if dataset.manifest.task and destination.location in (folder, os.path.abspath(folder)):
+            if dataset.manifest.task and destination.location == absolute(folder):
                 destination.remove(name)
     return Summary(destination.name, manifest, time.monotonic() - started)
 
 
 def _locations(part: str, access: Access) -> list[str]:
     found = []
-    for location in [part] if os.path.exists(part) else braceexpand(part, escape=False):
-        is_listable = not location.startswith(("http://", "https://", "hf://")) and not os.path.isfile(location)
+    for location in expand_braces(part):
+        is_listable = not is_read_only(location) and not os.path.isfile(plain_location(location))
         folder = open_destination(location, access) if is_listable else None
         inner = sorted(filter(_PART.fullmatch, folder.sizes())) if folder else []
         if folder and (unfinished := [name for name in inner if MANIFEST_NAME not in folder.sizes(name)]):

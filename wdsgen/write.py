@@ -10,11 +10,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from wdsgen.encoding import DocumentEncoder
-from wdsgen.inputs.discovery import absolute, discover, spooled
+from wdsgen.inputs.discovery import discover, spooled
 from wdsgen.inputs.files import InputFile, Opener
 from wdsgen.inputs.records import Piece
 from wdsgen.inputs.units import hold_out_tail, plan_units
 from wdsgen.jobs import Job, UnitResult, job_id, open_output, run_job, task_of
+from wdsgen.locations import absolute
 from wdsgen.output.publication import joined_content
 from wdsgen.preparation import is_whole_text, make_content, make_encoder, tokenized_copy
 from wdsgen.settings import RunSettings, Settings, refuse, writer_settings

@@ -15,6 +15,7 @@ from wdsgen.inputs.files import STDIN, InputFile, Opener, standard_input
 from wdsgen.inputs.listing import Entry, is_hidden, list_pattern, natural_order
 from wdsgen.inputs.naming import SPLIT_WORDS, language_of, name_parts, split_of
 from wdsgen.inputs.token_files import is_token_array
+from wdsgen.locations import is_http, is_within
 from wdsload.errors import InputError
 from wdsload.storage import is_url, redact
 from wdsload.storage.compressed import compression_of
@@ -72,13 +73,12 @@ def discover(inputs: Any, opener: Opener, output: str, *, for_qa: bool) -> Found
 
 def _discover_files(inputs: Iterable[Any], opener: Opener, output: str, for_qa: bool) -> Found:
     files, skipped = list[InputFile](), []
-    inside_output = os.path.join(os.path.abspath(output), "")
     for pattern in map(os.fspath, inputs):
         entries = (
             [Entry(STDIN, None, "", (), False)] if pattern == STDIN else list(list_pattern(pattern, opener.access))
         )
-        if not os.path.join(os.path.abspath(pattern), "").startswith(inside_output):
-            entries = [entry for entry in entries if not os.path.abspath(entry.location).startswith(inside_output)]
+        if not is_within(pattern, output):
+            entries = [entry for entry in entries if not is_within(entry.location, output)]
         found = [pair for entry in entries for pair in _files_of(entry, opener, for_qa)]
         has_known_formats = any(file.format for file, loose in found if loose and not _is_companion(file, loose))
         before = len(files)
@@ -91,11 +91,6 @@ def _discover_files(inputs: Iterable[Any], opener: Opener, output: str, for_qa: 
         if len(files) == before:
             raise InputError(f"{redact(pattern)} holds no data file. Name the files themselves.")
     return Found(files, skipped)
-
-
-def absolute(location: str) -> str:
-    """For another machine, whose working folder may differ."""
-    return location if is_url(location) else os.path.abspath(location)
 
 
 def spooled(file: InputFile, folder: str) -> InputFile:
@@ -151,7 +146,7 @@ def _files_of(entry: Entry, opener: Opener, languages_from_paths: bool) -> Itera
             **facts,
         )
 
-    path = unquote(redact(entry.location)) if entry.location.startswith("http") else entry.location
+    path = unquote(redact(entry.location)) if is_http(entry.location) else entry.location
     if not path.lower().endswith(".zip"):
         yield described(path, entry.folders, size_bytes=entry.size_bytes), entry.in_folder
         return

@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from wdsgen.locations import is_http, plain_location
 from wdsload.errors import InputError, NotFoundError
 from wdsload.storage import Access, expand_braces, is_url, open_store, redact
 from wdsload.storage.filesystem import call, open_filesystem, version_of
@@ -25,10 +26,10 @@ class Entry(NamedTuple):
 
 def list_pattern(pattern: str, access: Access) -> Iterator[Entry]:
     for each in expand_braces(pattern):
-        location = each.removeprefix("file://")
+        location = plain_location(each)
         if not is_url(location):
-            entries = list(_list_local(os.path.expanduser(location)))
-        elif location.startswith(("http://", "https://")):
+            entries = list(_list_local(location))
+        elif is_http(location):
             entries = [_http_entry(location, access)]
         else:
             entries = list(_list_remote(location, access))
@@ -95,12 +96,14 @@ def _list_remote(pattern: str, access: Access) -> Iterator[Entry]:
     is_glob = glob.has_magic(path)
     base = re.split(r"[*?[]", path)[0].rpartition("/")[0] if is_glob else path
     found = call(redact(pattern), access, lambda: (filesystem.glob if is_glob else filesystem.find)(path, detail=True))
-    prefix = pattern.rstrip("/").removesuffix(path) if path in pattern else pattern.partition("://")[0] + "://"
+    # A file system's own names may lack part of the URL, such as the account of abfs://container@account.
+    base_url = pattern.rstrip("/").removesuffix(path[len(base) :])
     for name, details in found.items():
-        relative = name[len(base) :].lstrip("/")
+        rest = name[len(base) :]
+        relative = rest.lstrip("/")
         if details["type"] == "file" and not name.endswith("/") and not any(map(is_hidden, relative.split("/"))):
             folders = _folders(relative) or _folders(name)[-1:]
-            yield Entry(prefix + name, details["size"], version_of(details), folders, bool(relative) and not is_glob)
+            yield Entry(base_url + rest, details["size"], version_of(details), folders, bool(relative) and not is_glob)
 
 
 def _folders(path: str) -> tuple[str, ...]:

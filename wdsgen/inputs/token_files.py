@@ -13,6 +13,7 @@ import numpy as np
 
 from wdsgen.inputs.files import InputFile, Opener
 from wdsgen.inputs.token_indexes import INDEX_BY_SUFFIX, PARSE_ERRORS, TokenIndex, bounds_in
+from wdsgen.locations import is_http
 from wdsload.arrays import Array
 from wdsload.errors import InputError, NotFoundError, WdsError
 
@@ -140,7 +141,7 @@ def _llm_c(head: bytes) -> TokenLayout | None:
 
 def _indexed(file: InputFile, opener: Opener) -> TokenLayout | None:
     """The layout that an index beside the file gives."""
-    path, mark, query = file.location.partition("?") if file.location.startswith("http") else (file.location, "", "")
+    path, mark, query = file.location.partition("?") if is_http(file.location) else (file.location, "", "")
     stem, suffix = os.path.splitext(path)
     if file.member or suffix not in INDEX_BY_SUFFIX:
         return None

@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from wdsgen.locations import absolute, is_read_only, plain_location
 from wdsload.errors import NotFoundError, OptionError, StorageError
 from wdsload.storage import Access, Location, Store, is_url, open_store, redact
 from wdsload.storage.filesystem import call, open_filesystem
@@ -88,8 +89,8 @@ class Destination(ABC):
 
 
 def open_destination(location: Location, access: Access) -> Destination:
-    text = os.fspath(location).removeprefix("file://")
-    if text.startswith(("http://", "https://", "hf://")) or not text:
+    text = plain_location(os.fspath(location))
+    if is_read_only(text) or not text:
         raise OptionError(f"{redact(text)!r} cannot be written to. Give a folder or an object store such as s3://.")
     return RemoteDestination(text, access) if is_url(text) else LocalDestination(text, access)
 
@@ -97,7 +98,7 @@ def open_destination(location: Location, access: Access) -> Destination:
 class LocalDestination(Destination):
     def __init__(self, location: str, access: Access) -> None:
         super().__init__(location, access)
-        self.location = os.path.abspath(os.path.expanduser(location))
+        self.location = absolute(location)
         self.scratch_folder = self._full(f"{WORK}/scratch")
 
     def put(self, scratch: str, path: str) -> None:
