@@ -1,6 +1,7 @@
 """The ways to name the inputs and outputs of wdsgen."""
 
 import re
+import socket
 import struct
 
 import fsspec
@@ -78,3 +79,27 @@ def test_an_output_among_the_inputs_is_not_read_however_it_is_named(tmp_path, mo
     write_jsonl(tmp_path / "corpus/out/b.jsonl", [{"ids": [3, 4]}])
     wdsgen.write_docs(tmp_path / "corpus", output.format(home=tmp_path))
     assert stored_ids(tmp_path / "corpus/out") == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "docs URL/a.jsonl -o out",
+        "index URL/a.tar -o out",
+        "merge URL -o out",
+        "teacher URL -o out --logits logits.npy",
+        "report URL -o report.html",
+        "info URL",
+        "verify URL",
+        "cat URL",
+    ],
+)
+def test_every_command_takes_a_timeout(tmp_path, monkeypatch, cli, command):
+    if command.startswith("teacher"):
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        arguments = command.replace("URL", f"http://127.0.0.1:{silent.getsockname()[1]}").split()
+        assert "the timeout of 0.1 s" in cli(*arguments, "--timeout", 0.1, code=1)
+        assert "--timeout is 0.0" in cli(*arguments, "--timeout", 0, code=1)

@@ -32,13 +32,14 @@ def merge(
     overwrite: bool = False,
     append: bool = False,
     storage_options: dict[str, Any] | None = None,
+    timeout: float | None = None,
 ) -> Summary:
     """Make one dataset of several. A part may be a dataset, or a folder that tasks wrote their parts into.
 
     Files are hard-linked where they can be. Parts that lie inside `output` are removed once they are merged.
     """
     started = time.monotonic()
-    run = RunSettings(overwrite=overwrite, append=append, storage_options=storage_options)
+    run = RunSettings(overwrite=overwrite, append=append, storage_options=storage_options, timeout=timeout)
     with contextlib.ExitStack() as stack:
         locations = [location for part in patterns_of(parts) for location in _locations(part, run.access())]
         stores = [stack.enter_context(contextlib.closing(open_store(location, run.access()))) for location in locations]

@@ -11,8 +11,9 @@ from typing import Any, Literal, TypeVar
 
 from wdsload.errors import OptionError
 from wdsload.format.manifest import MAX_SEQ_LEN, Compression
-from wdsload.quantities import byte_count, whole_number
+from wdsload.quantities import byte_count, seconds, whole_number
 from wdsload.storage import Access
+from wdsload.storage.store import DEFAULT_TIMEOUT_S
 
 Checked = TypeVar("Checked")
 
@@ -49,9 +50,11 @@ class RunSettings:
     task: tuple[int, int] | None = None
     progress: bool = False
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    timeout: float | None = None
 
     def access(self) -> Access:
-        return Access(options=dict(self.storage_options or {}))
+        timeout_s = DEFAULT_TIMEOUT_S if self.timeout is None else seconds("--timeout", self.timeout)
+        return Access(timeout_s, dict(self.storage_options or {}))
 
     def __post_init__(self) -> None:
         refuse(self.overwrite and self.append, "--overwrite and --append exclude each other. Give one.")

@@ -38,7 +38,15 @@ def _storage_options(_: click.Context, __: click.Parameter, text: str | None) ->
 LOCATION = click.Path(readable=False)
 
 quiet = option("-q", "--quiet", is_flag=True, help="Print no progress and no summary.")
-storage = option("--storage-options", metavar="JSON", callback=_storage_options, help="Settings for remote storage.")
+storage = together(
+    option("--storage-options", metavar="JSON", callback=_storage_options, help="Settings for remote storage."),
+    option(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="Give up on remote storage after this long with no progress.  [default: 60]",
+    ),
+)
 output = option(
     "-o", "--output", required=True, type=LOCATION, metavar="OUT", help="A folder, or a URL such as s3://..."
 )

@@ -19,7 +19,7 @@ _dataset = click.argument("dataset", type=flags.LOCATION)
 @option("--alpha", type=float, metavar="A", help="Show each language's share and repeats in this mixture.")
 @option("--json", "as_json", is_flag=True, help="Print JSON.")
 @flags.storage
-def info(dataset: str, alpha: float | None, as_json: bool, storage_options: dict[str, Any]) -> None:
+def info(dataset: str, alpha: float | None, as_json: bool, **options: Any) -> None:
     """Show a dataset's content, its sizes for each split and language, and its lengths.
 
     \b
@@ -29,13 +29,13 @@ def info(dataset: str, alpha: float | None, as_json: bool, storage_options: dict
     from wdsgen.inspection.describe import facts_of, info_text
     from wdsgen.inspection.opening import opened
 
-    with opened(dataset, storage_options) as found:
+    with opened(dataset, **options) as found:
         click.echo(json.dumps(facts_of(found, alpha), indent=2) if as_json else info_text(found, alpha))
 
 
 @click.command(short_help="Check every byte of a dataset.")
 @flags.together(_dataset, flags.storage, flags.quiet)
-def verify(dataset: str, storage_options: dict[str, Any], quiet: bool) -> None:
+def verify(dataset: str, quiet: bool, **options: Any) -> None:
     """Check every file against its checksums, and name each one that is damaged or missing.
 
     \b
@@ -43,7 +43,7 @@ def verify(dataset: str, storage_options: dict[str, Any], quiet: bool) -> None:
       wdsgen verify s3://bucket/web
     """
     quiet = flags.is_quiet(quiet)
-    total = wdsgen.verify(dataset, progress=not quiet, storage_options=storage_options)
+    total = wdsgen.verify(dataset, progress=not quiet, **options)
     if not quiet:
         click.echo(
             f"OK. Shards: {total['num_shards']:,}, samples: {total['num_samples']:,}, {size_text(total['size_bytes'])}"

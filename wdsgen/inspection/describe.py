@@ -20,10 +20,14 @@ _BAR_WIDTH = 40
 
 
 def info(
-    dataset: Location, *, alpha: float | None = None, storage_options: Mapping[str, Any] | None = None
+    dataset: Location,
+    *,
+    alpha: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
 ) -> dict[str, Any]:
     """A dataset's content, sizes and length histograms as plain data. With `alpha`, also that mixture's shares."""
-    with opened(dataset, storage_options) as found:
+    with opened(dataset, storage_options, timeout) as found:
         return facts_of(found, alpha)
 
 

@@ -27,10 +27,15 @@ COVERAGE_POSITIONS = 50_000
 
 
 def report(
-    dataset: Location, output: Location, *, alpha: float | None = None, storage_options: Mapping[str, Any] | None = None
+    dataset: Location,
+    output: Location,
+    *,
+    alpha: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
 ) -> None:
     """Write the page to `output`. It loads nothing and runs no script."""
-    with opened(dataset, storage_options) as found:
+    with opened(dataset, storage_options, timeout) as found:
         manifest = found.manifest
         groups = list(grouped(manifest).values())[:MAX_SAMPLES]
         each = min(3, MAX_SAMPLES // max(1, len(groups)))

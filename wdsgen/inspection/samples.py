@@ -29,9 +29,10 @@ def cat(
     split: str | None = None,
     language: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
 ) -> Iterator[SampleText]:
     """The first `n` samples in stored order, decoded. Without a tokenizer, the text is the ids."""
-    with opened(dataset, storage_options) as found:
+    with opened(dataset, storage_options, timeout) as found:
         every = found.manifest.shards
         shards = [shard for shard in every if split in (None, shard.split) and language in (None, shard.language)]
         present = sorted({f"{shard.split} {shard.language or ''}".strip() for shard in every})

@@ -21,10 +21,14 @@ from wdsload.threads import available_cores, map_ahead
 
 
 def verify(
-    dataset: Location, *, progress: bool = False, storage_options: Mapping[str, Any] | None = None
+    dataset: Location,
+    *,
+    progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
 ) -> dict[str, int]:
     """Return the totals of a sound dataset. Otherwise raise a DataError that names every bad file."""
-    with opened(dataset, storage_options) as found:
+    with opened(dataset, storage_options, timeout) as found:
         shards, problems, threads = found.manifest.shards, [], min(8, available_cores())
         for file in found.manifest.side_files():
             try:
