@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsgen.inputs.documents import Chat, Document, Exchange, Ids
 from wdsgen.inputs.records import BadRecordError
-from wdsgen.runs import Fragments, join_runs, surround, take_runs
+from wdsgen.runs import Fragments, id_dtype, join_runs, surround, take_runs
 from wdsgen.tokenizing.encoder import Encoder
 from wdsgen.tokenizing.subword import SubwordEncoder
 from wdsload.arrays import Array, offsets
@@ -124,7 +124,7 @@ class DocumentEncoder:
             return self._without_bad_ids(result, arrays, limit)
         result.highest_id = highest
         targets = [content.targets for content in contents if content.targets is not None]
-        ids = ids.astype(self.dtype or ("uint16" if highest < 1 << 16 else "uint32"), copy=False)
+        ids = ids.astype(self.dtype or id_dtype(highest + 1), copy=False)
         return Runs(ids, np.array(list(map(len, arrays))), None, np.concatenate(targets) if targets else None)
 
     def _without_bad_ids(self, result: Encoded, arrays: list[Array], limit: int) -> Runs | None:

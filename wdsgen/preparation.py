@@ -17,6 +17,7 @@ from wdsgen.inputs.documents import DocumentReader, Exchange
 from wdsgen.inputs.files import InputFile, Opener
 from wdsgen.inputs.pages import PageReader
 from wdsgen.inputs.records import Notes, Piece
+from wdsgen.runs import id_dtype
 from wdsgen.settings import Settings, flag, refuse
 from wdsgen.tokenizing.definition import find_definition
 from wdsgen.tokenizing.encoder import Encoder, TableEncoder
@@ -73,7 +74,7 @@ def make_content(kind: Kind, settings: Settings, encoder: Encoder | None, existi
         refuse(settings.vocab_size and (eos_id or 0) >= settings.vocab_size, "--eos-id must be below --vocab-size.")
     if size := settings.vocab_size:
         refuse(size < fields.get("vocab_size", 0), f"--vocab-size is below the tokenizer's {fields.get('vocab_size')}.")
-        fields.update(vocab_size=size, dtype="uint16" if size <= 1 << 16 else "uint32")
+        fields.update(vocab_size=size, dtype=id_dtype(size))
     if kind == "windows":
         inherited = existing.stride if existing and existing.seq_len == settings.seq_len else None
         fields.update(

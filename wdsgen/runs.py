@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -29,6 +29,11 @@ class Fragments:
             return self
         runs = take_runs(self.runs, offsets(self.runs.lengths)[chosen], self.runs.lengths[chosen])
         return Fragments(runs, self.opens[chosen], self.closes[chosen], self.records[chosen], self.has_bounds)
+
+
+def id_dtype(vocab_size: int) -> Literal["uint16", "uint32"]:
+    """The type that ids are stored in."""
+    return "uint16" if vocab_size <= 1 << 16 else "uint32"
 
 
 def take_runs(runs: Runs, starts: Array, lengths: Array) -> Runs:

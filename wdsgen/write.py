@@ -18,6 +18,7 @@ from wdsgen.jobs import Job, UnitResult, job_id, open_output, run_job, task_of
 from wdsgen.locations import absolute
 from wdsgen.output.publication import joined_content
 from wdsgen.preparation import is_whole_text, make_content, make_encoder, tokenized_copy
+from wdsgen.runs import id_dtype
 from wdsgen.settings import RunSettings, Settings, refuse, writer_settings
 from wdsgen.summary import Summary
 from wdsgen.tokenizing.encoder import Encoder
@@ -137,7 +138,7 @@ def _settled(content: Content, highest_id: int) -> Content:
     if content.dtype or content.kind == "qa":
         return content
     size = max(highest_id, content.eos_id or 0) + 1
-    return replace(content, vocab_size=size, dtype="uint16" if size <= 1 << 16 else "uint32")
+    return replace(content, vocab_size=size, dtype=id_dtype(size))
 
 
 def _problem_with(result: UnitResult, settings: Settings, files: Sequence[InputFile]) -> str | None:

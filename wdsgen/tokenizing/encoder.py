@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from wdsgen.runs import id_dtype
 from wdsload.arrays import Array
 from wdsload.format.manifest import Content, TokenizerInfo
 from wdsload.format.tokenizer import CharTokenizer
@@ -47,7 +48,7 @@ class Encoder(ABC):
         return {
             "tokenizer": self.info,
             "vocab_size": self.vocab_size,
-            "dtype": "uint16" if self.vocab_size <= 1 << 16 else "uint32",
+            "dtype": id_dtype(self.vocab_size),
             "eos_id": self.eos_id,
             "pad_id": self.eos_id if self.pad_id is None else self.pad_id,
             "closing_ids": tuple(sorted(closing_ids)),
