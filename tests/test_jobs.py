@@ -29,7 +29,7 @@ from corpora import (
 )
 
 import wdsgen
-from wdsgen.output.destination import LocalDestination
+from wdsgen.output.local import LocalDestination
 from wdsload import InputError, OptionError, StorageError
 
 OPTIONS = {"seq_len": 64, "tokenizer": "bytes", "unit_size": 20_000, "val_fraction": 0.1, "language_field": "lang"}

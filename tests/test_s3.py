@@ -14,7 +14,8 @@ from corpora import counting_windows, files_of, load, plain_batches, write_jsonl
 
 import wdsgen
 import wdsload
-from wdsgen.output.destination import RemoteDestination, open_destination
+from wdsgen.output import open_destination
+from wdsgen.output.remote import RemoteDestination
 from wdsload.storage import Access, open_store
 
 s3fs = pytest.importorskip("s3fs")

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from wdsgen.crew import Crew
 from wdsgen.executors import open_executor
-from wdsgen.output.destination import Destination, open_destination
+from wdsgen.output import open_destination
+from wdsgen.output.destination import Destination
 from wdsgen.output.publication import Publication, publishing
 from wdsgen.output.shards import ShardWriters
 from wdsgen.progress import progress_bar

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from wdsgen.jobs import job_id, open_output, part_name
 from wdsgen.locations import absolute, is_read_only, plain_location
-from wdsgen.output.destination import open_destination
+from wdsgen.output import open_destination
 from wdsgen.output.publication import Publication, joined_content
 from wdsgen.settings import RunSettings, refuse
 from wdsgen.summary import Summary
