@@ -68,7 +68,7 @@ def test_padding_to_a_multiple_and_to_a_fixed_length(short):
 @pytest.mark.parametrize("max_length", [3, 64, 1000])
 def test_long_documents_are_split_or_truncated_however_they_arrive(tmp_path, max_length, monkeypatch):
     monkeypatch.setattr("wdsgen.inputs.documents.PIECE_CHARS", 300)
-    monkeypatch.setattr("wdsgen.units.BATCH_SIZE", 700)
+    monkeypatch.setattr("wdsgen.batching.BATCH_SIZE", 700)
     texts = [text[: random.Random(text).randint(1, 4000)] for text in real_texts()[:12]] + ["x" * max_length]
     whole = [[*text.encode(), 256] for text in texts]
     wdsgen.write_docs(texts, tmp_path / "split", tokenizer="bytes", max_length=max_length)

@@ -131,10 +131,10 @@ def test_merge_joins_datasets_but_not_one_with_itself(tmp_path):
 
 
 KILLED_WORKER = """
-import os, signal, wdsgen.units
+import os, signal, wdsgen.work.input_work
 
 def dask_setup(worker):
-    run = wdsgen.units.InputWork.__call__
+    run = wdsgen.work.input_work.InputWork.__call__
 
     def run_or_die(self, bench):
         result = run(self, bench)
@@ -144,7 +144,7 @@ def dask_setup(worker):
             return result
         os.kill(os.getpid(), signal.SIGKILL)
 
-    wdsgen.units.InputWork.__call__ = run_or_die
+    wdsgen.work.input_work.InputWork.__call__ = run_or_die
 """
 
 
@@ -166,8 +166,8 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_bytes(corpus, expecte
 
 
 STOPS_IN_UNIT_3 = """
-import sys, time, wdsgen.cli, wdsgen.units
-run = wdsgen.units.InputWork.__call__
+import sys, time, wdsgen.cli, wdsgen.work.input_work
+run = wdsgen.work.input_work.InputWork.__call__
 
 def run_and_wait(self, bench):
     result = run(self, bench)
@@ -176,7 +176,7 @@ def run_and_wait(self, bench):
         time.sleep(120)
     return result
 
-wdsgen.units.InputWork.__call__ = run_and_wait
+wdsgen.work.input_work.InputWork.__call__ = run_and_wait
 wdsgen.cli.main()
 """
 

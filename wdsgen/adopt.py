@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.batching import batches
 from wdsgen.inputs.listing import Entry, list_pattern
 from wdsgen.inputs.naming import split_of
 from wdsgen.jobs import Bench, Job, UnitResult, job_id, open_output, run_job, task_of
@@ -17,7 +18,6 @@ from wdsgen.output.shards import BlockLog, block_edges, content_hash
 from wdsgen.progress import progress_bar
 from wdsgen.settings import RunSettings, ShardSettings, refuse, split_settings
 from wdsgen.summary import Summary
-from wdsgen.units import batches
 from wdsload.archives import read_archive
 from wdsload.arrays import offsets
 from wdsload.errors import InputError

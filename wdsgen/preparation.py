@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.batching import batches
 from wdsgen.crew import Crew
 from wdsgen.encoding import DocumentEncoder
 from wdsgen.inputs.discovery import OBJECTS
@@ -22,7 +23,6 @@ from wdsgen.settings import Settings, flag, refuse
 from wdsgen.tokenizing.definition import find_definition
 from wdsgen.tokenizing.encoder import Encoder, TableEncoder
 from wdsgen.tokenizing.subword import SubwordEncoder
-from wdsgen.units import batches
 from wdsload.arrays import Array
 from wdsload.format.manifest import Content, Kind
 from wdsload.format.tokenizer import code_points

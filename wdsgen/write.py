@@ -23,7 +23,8 @@ from wdsgen.settings import RunSettings, Settings, refuse, writer_settings
 from wdsgen.summary import Summary
 from wdsgen.tokenizing.encoder import Encoder
 from wdsgen.tokenizing.threads import no_library_threads
-from wdsgen.units import InputWork, Recipe
+from wdsgen.work.input_work import InputWork
+from wdsgen.work.recipe import Recipe
 from wdsload.errors import InputError
 from wdsload.format.manifest import Content, Kind, digest
 from wdsload.storage import Location

@@ -1,0 +1,1 @@
+"""What one unit of `tokens`, `docs` or `qa` does."""
