@@ -94,6 +94,11 @@ def task_of(job: str, run: RunSettings) -> Task | None:
     return run.task and Task(job=job, index=run.task[0], count=run.task[1])
 
 
+def unit_number_of(staged: Shard) -> int:
+    """The unit that wrote a shard, by the name that `_run_unit` gives it."""
+    return int(staged.path.rpartition("/")[2].partition("-")[0])
+
+
 def run_job(job: Job, publication: Publication, run: RunSettings) -> tuple[UnitResult, int]:
     """The results of this task's units, joined in order, and how many of them an earlier run had finished."""
     index, count = run.task or (0, 1)

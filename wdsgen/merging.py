@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from wdsgen.jobs import job_id, open_output, part_name
 from wdsgen.locations import absolute, is_read_only, plain_location
 from wdsgen.output import open_destination
-from wdsgen.output.publication import Publication, joined_content
+from wdsgen.output.publication import Publication, joined_content, stored_definition
 from wdsgen.settings import RunSettings, refuse
 from wdsgen.summary import Summary
 from wdsload.errors import DataError, InputError
@@ -67,10 +67,8 @@ def merge(
                 ]
                 num_records += dataset.manifest.num_records
                 counts.update(dataset.manifest.counts)
-            file = content.tokenizer and content.tokenizer.file
-            definition = first.side_file(file) if file else None
             manifest = publication.publish(
-                content, shards, num_records=num_records, counts=counts, definition=definition
+                content, shards, num_records=num_records, counts=counts, definition=stored_definition(first)
             )
         destination = publication.destination
         for dataset in datasets:

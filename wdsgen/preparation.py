@@ -36,7 +36,7 @@ def make_encoder(
     _check_applies(kind, tokenizer, files, settings)
     if tokenizer is None:
         return None
-    if not is_table(tokenizer):
+    if not _is_table(tokenizer):
         source = find_definition(tokenizer, for_chat=bool(settings.messages_field))
         encoder = SubwordEncoder(source, eos_id=settings.eos_id, parse_special_tokens=settings.parse_special_tokens)
         refuse(
@@ -55,7 +55,7 @@ def make_encoder(
     return TableEncoder(characters, has_end_token=has_end_token)
 
 
-def is_table(tokenizer: Any) -> bool:
+def _is_table(tokenizer: Any) -> bool:
     return isinstance(tokenizer, str) and tokenizer in ("bytes", "chars")
 
 
@@ -121,16 +121,13 @@ def tokenized_copy(file: InputFile, opener: Opener, encode: DocumentEncoder, thr
 
 def _check_applies(kind: Kind, tokenizer: Any, files: Sequence[InputFile], settings: Settings) -> None:
     formats = {file.format for file in files}
+    is_subword = tokenizer is not None and not _is_table(tokenizer)
     for name, applies, what in (
         ("lines", "text" in formats, "text files"),
         ("dtype", "tokens" in formats, "token files"),
         ("no_quotes", formats & {"csv", "tsv"}, "CSV and TSV files"),
-        ("messages_field", tokenizer is not None and not is_table(tokenizer), "a --tokenizer with a chat template"),
-        (
-            "parse_special_tokens",
-            tokenizer is not None and not is_table(tokenizer),
-            "a --tokenizer with special tokens",
-        ),
+        ("messages_field", is_subword, "a --tokenizer with a chat template"),
+        ("parse_special_tokens", is_subword, "a --tokenizer with special tokens"),
         ("prompt_field", tokenizer is not None, "a run with --tokenizer"),
         ("question_prefix", tokenizer is not None, "a run with --tokenizer"),
         ("answer_prefix", tokenizer is not None, "a run with --tokenizer"),
@@ -138,7 +135,7 @@ def _check_applies(kind: Kind, tokenizer: Any, files: Sequence[InputFile], setti
     ):
         refuse(getattr(settings, name) and not applies, f"{flag(name)} applies to {what} only. Change the command.")
     refuse(
-        is_table(tokenizer) and settings.eos_id is not None, f"{tokenizer} has its own end token. Leave out --eos-id."
+        _is_table(tokenizer) and settings.eos_id is not None, f"{tokenizer} has its own end token. Leave out --eos-id."
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from wdsgen import __version__
-from wdsgen.cli import inspecting, writing
+from wdsgen.cli import flags, inspecting, writing
 from wdsgen.inspection.terminal import printable
 from wdsload.errors import WdsError
 
@@ -30,7 +30,7 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="wdsgen")
-@click.option("-q", "--quiet", is_flag=True, help="Print no progress and no summary.")
+@flags.quiet
 def main(quiet: bool) -> None:
     """Pack text into WebDataset shards that wdsload reads exactly, resumably and fast.
 

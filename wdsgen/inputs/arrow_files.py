@@ -6,16 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from wdsgen.inputs.files import Opener
-from wdsgen.inputs.records import MISSING, Field, Notes, Origin, Piece
+from wdsgen.inputs.records import MISSING, Field, Notes, Origin, Piece, PlacedRecord, numbered
 from wdsload.errors import InputError
 from wdsload.extras import require
 
 BATCH_ROWS = 512
 
 
-def read_arrow(
-    piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes
-) -> Iterator[tuple[Origin, int, Any]]:
+def read_arrow(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes) -> Iterator[PlacedRecord]:
     pyarrow = require("pyarrow", "parquet", f"Reading {piece.file.name}")
     with opener.binary(piece.file) as stream:
         try:
@@ -24,8 +22,7 @@ def read_arrow(
                     raise InputError(f"{piece.file.name}: Parquet is read from its end. Unpack it to a file first.")
                 yield from _read_parquet(piece, stream, fields)
             else:
-                origin = Origin(piece.file, "row")
-                yield from zip(itertools.repeat(origin), itertools.count(1), batch_rows(_ipc_batches(stream), fields))
+                yield from numbered(Origin(piece.file, "row"), batch_rows(_ipc_batches(stream), fields))
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise InputError(
                 f"{piece.file.name} cannot be read: {error}. Check its format, or fetch it again."
@@ -64,7 +61,7 @@ def _values(column: Any) -> list[Any]:
     return [ids[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
 
 
-def _read_parquet(piece: Piece, stream: Any, fields: Sequence[Field]) -> Iterator[tuple[Origin, int, Any]]:
+def _read_parquet(piece: Piece, stream: Any, fields: Sequence[Field]) -> Iterator[PlacedRecord]:
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
@@ -76,7 +73,7 @@ def _read_parquet(piece: Piece, stream: Any, fields: Sequence[Field]) -> Iterato
         file.iter_batches(BATCH_ROWS, [group], _wanted(names, fields), use_threads=False)
         for group in range(first, stop)
     )
-    yield from zip(itertools.repeat(origin), itertools.count(before + 1), batch_rows(batches, fields, names))
+    yield from numbered(origin, batch_rows(batches, fields, names), before + 1)
 
 
 def _ipc_batches(stream: io.BufferedReader | Any) -> Iterator[Any]:

@@ -3,17 +3,17 @@
 import csv
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from wdsgen.inputs.files import MAX_RECORD_BYTES, Opener, not_encoded, too_large
-from wdsgen.inputs.records import Field, Notes, Origin, Piece, plain
+from wdsgen.inputs.records import Field, Notes, Origin, Piece, PlacedRecord, plain
 from wdsload.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 50
 _SEPARATORS = ",;\t|"
 
 
-def read_csv(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes) -> Iterator[tuple[Origin, int, Any]]:
+def read_csv(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes) -> Iterator[PlacedRecord]:
     origin = Origin(piece.file)
     csv.field_size_limit(MAX_RECORD_BYTES)
     quoting: Literal[0, 3] = csv.QUOTE_NONE if opener.settings.no_quotes else csv.QUOTE_MINIMAL
@@ -55,10 +55,9 @@ def read_csv(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes
             if not "".join(cells).strip("\x1a \t\xa0") or _repeats_header(cells, plain_names):
                 continue
             if len(cells) < fewest_cells or any(cell.strip() for cell in cells[len(names) :]):
-                notes.num_records += 1
                 remedy = "Complete the row." if len(cells) < len(names) else f"Quote cells that hold {separator!r}."
                 problem = f"it has {len(cells)} cells under a header of {len(names)}. {remedy}"
-                notes.bad(origin.place(number), problem)
+                notes.unreadable(origin.place(number), problem)
             else:
                 yield origin, number, dict(zip(names, cells, strict=False))
 

@@ -6,12 +6,13 @@ import io
 import os
 import re
 import shutil
+import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from wdsgen.inputs.files import STDIN, InputFile, Opener, standard_input
+from wdsgen.inputs.files import STDIN, InputFile, Opener
 from wdsgen.inputs.listing import Entry, is_hidden, list_pattern, natural_order
 from wdsgen.inputs.naming import SPLIT_WORDS, language_of, name_parts, split_of
 from wdsgen.inputs.token_files import is_token_array
@@ -173,7 +174,7 @@ def _with_format(file: InputFile, opener: Opener) -> InputFile:
     format_ = file.format or ("tokens" if opener.settings.dtype else "")
     if file.size_bytes is None and not is_url(file.location):
         with contextlib.ExitStack() as stack:
-            pipe: Any = standard_input() if file.location == STDIN else stack.enter_context(open(file.location, "rb"))
+            pipe: Any = sys.stdin.buffer if file.location == STDIN else stack.enter_context(open(file.location, "rb"))
             source = pipe if hasattr(pipe, "peek") else io.BufferedReader(pipe)
             head = source.peek(64)
             stack.pop_all()

@@ -22,6 +22,8 @@ PIECE_CHARS = 1 << 18
 _TEXT_FIELDS = ("text", "content")
 _USUAL_TEXT = Field(_TEXT_FIELDS, "--text-field")
 _ID_FIELDS = ("input_ids", "tokens", "token_ids", "ids")
+_EMPTY = "empty documents skipped"
+_NEEDS_TOKENIZER = "holds text. Give --tokenizer: a hub name such as gpt2, a path, bytes or chars."
 
 
 class Ids(NamedTuple):
@@ -68,9 +70,9 @@ class DocumentReader:
             for name in given
             if (chosen := getattr(settings, f"{name}_field"))
         }
-        self._flags_given = [field.flag for field in self._fields.values()] + ["--text-field"] * bool(
-            settings.text_field
-        )
+        self._flags_given = [field.flag for field in self._fields.values()]
+        if settings.text_field:
+            self._flags_given.append("--text-field")
         if not (settings.prompt_field or settings.messages_field):
             self._fields["text"] = Field.named(settings.text_field, names, "--text-field")
 
@@ -105,7 +107,7 @@ class DocumentReader:
                 notes.bad(origin.place(number), error)
                 continue
             if not size:
-                notes.counts["empty documents skipped"] += 1
+                notes.counts[_EMPTY] += 1
             elif size > PIECE_CHARS and isinstance(content, str) and self._find_cut:
                 chunks = (content[start : start + PIECE_CHARS] for start in range(0, size, PIECE_CHARS))
                 yield from _fragments(chunks, Document("", 0, origin, number, index, language), self._find_cut)
@@ -157,7 +159,7 @@ class DocumentReader:
                 if text and not text.isspace():
                     yield Document(text, len(text), origin, number, index, piece.file.language)
                 else:
-                    self._notes.counts["empty documents skipped"] += 1
+                    self._notes.counts[_EMPTY] += 1
 
     def _whole_text(self, piece: Piece, find_cut: Callable[[str], int | None]) -> Iterator[Document]:
         blank = Document("", 0, Origin(piece.file), 0, self._next_record(), piece.file.language)
@@ -170,7 +172,7 @@ class DocumentReader:
                     if is_begun := bool(fragment.size):
                         yield fragment
                     else:
-                        self._notes.counts["empty documents skipped"] += 1
+                        self._notes.counts[_EMPTY] += 1
         except NotTextError:
             if is_begun or not self._settings.skip_bad:  # What was passed on cannot be taken back.
                 raise
@@ -196,9 +198,6 @@ class DocumentReader:
                     content, stop - start, origin, start + 1, record, file.language, is_bound(start), is_bound(stop)
                 )
             at = end
-
-
-_NEEDS_TOKENIZER = "holds text. Give --tokenizer: a hub name such as gpt2, a path, bytes or chars."
 
 
 def _integers(value: Any, otherwise: str) -> Array:

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import io
-import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -130,10 +129,6 @@ def too_large(place: str) -> InputError:
         f"{place}: a record is over the limit of {MAX_RECORD_BYTES >> 20} MiB."
         " Check the format and any open quote, or split the record."
     )
-
-
-def standard_input() -> BinaryIO:
-    return sys.stdin.buffer
 
 
 class _Counted(io.RawIOBase):

@@ -10,7 +10,7 @@ import msgspec
 
 from wdsgen.inputs.files import MAX_RECORD_BYTES, InputFile, Opener, check_not_utf16, not_encoded, too_large
 from wdsgen.inputs.lines import line_origin, read_lines
-from wdsgen.inputs.records import BadRecordError, Field, Notes, Origin, Piece
+from wdsgen.inputs.records import BadRecordError, Field, Notes, Origin, Piece, PlacedRecord
 from wdsload.errors import InputError
 
 _CHUNK_CHARS = 1 << 20
@@ -27,7 +27,7 @@ def has_lines(stream: BufferedReader, file: InputFile, opener: Opener) -> bool:
     return not (_NOT_LINES.match(head) or (file.format == "json" and _LINE_GOES_ON.match(head)))
 
 
-def read_json(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes) -> Iterator[tuple[Origin, int, Any]]:
+def read_json(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes) -> Iterator[PlacedRecord]:
     origin = line_origin(piece, opener)
     with opener.binary(piece.file) as stream:
         if not piece.start and opener.settings.is_strict_utf8:
@@ -43,7 +43,7 @@ def read_json(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Note
                 yield from _Values(text, origin, notes)
 
 
-def _second_look(line: bytes, origin: Origin, number: int, notes: Notes) -> Iterator[tuple[Origin, int, Any]]:
+def _second_look(line: bytes, origin: Origin, number: int, notes: Notes) -> Iterator[PlacedRecord]:
     """A line that is not strict JSON: blank, broken, or holding the NaN that Python's json module writes."""
     try:
         if text := line.decode().strip("\ufeff\x1a \t\xa0\r\n"):
@@ -57,8 +57,7 @@ def _second_look(line: bytes, origin: Origin, number: int, notes: Notes) -> Iter
         problem = _TOO_DEEP
     except (BadRecordError, ValueError) as error:
         problem = str(error)
-    notes.num_records += 1
-    notes.bad(origin.place(number), problem)
+    notes.unreadable(origin.place(number), problem)
 
 
 def _checked(value: Any) -> Any:
@@ -81,7 +80,7 @@ class _Values:
         self._buffer, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder()
 
-    def __iter__(self) -> Iterator[tuple[Origin, int, Any]]:
+    def __iter__(self) -> Iterator[PlacedRecord]:
         while first := self._next_character():
             if first != "[":
                 yield from self._value()
@@ -114,7 +113,7 @@ class _Values:
             if self._at < len(self._buffer) or not self._read_more():
                 return self._buffer[self._at : self._at + 1]
 
-    def _value(self) -> Iterator[tuple[Origin, int, Any]]:
+    def _value(self) -> Iterator[PlacedRecord]:
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._buffer, self._at)
@@ -131,8 +130,7 @@ class _Values:
         try:
             yield self._origin, line, _checked(value)
         except BadRecordError as error:
-            self._notes.num_records += 1
-            self._notes.bad(self._origin.place(line), error)
+            self._notes.unreadable(self._origin.place(line), error)
 
     def _broken(self, problem: str, line: int) -> InputError:
         return InputError(

@@ -1,10 +1,11 @@
 """Records, the fields in them, and what becomes of a bad one."""
 
 import functools
+import itertools
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +44,14 @@ class Origin:
         return f"{self.file.name}, {self.unit} {self.count_before() + number}" if number else self.file.name
 
 
+PlacedRecord = tuple[Origin, int, Any]
+"""A record, after what names its place and its number there."""
+
+
+def numbered(origin: Origin, records: Iterable[Any], first: int = 1) -> Iterator[PlacedRecord]:
+    return zip(itertools.repeat(origin), itertools.count(first), records)
+
+
 @dataclass
 class Notes:
     """What the summary reports besides the samples."""
@@ -58,6 +67,11 @@ class Notes:
         self.counts[BAD_RECORDS] += 1
         if len(self.bad_records) < MAX_LISTED:
             self.bad_records.append(f"{place}: {problem}")
+
+    def unreadable(self, place: str, problem: object) -> None:
+        """A bad record that a reader does not yield. It still takes its number."""
+        self.num_records += 1
+        self.bad(place, problem)
 
 
 @dataclass(frozen=True)

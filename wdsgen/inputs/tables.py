@@ -1,23 +1,18 @@
 """The table of formats that hold records with fields."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from wdsgen.inputs.arrow_files import BATCH_ROWS, batch_rows, read_arrow
 from wdsgen.inputs.csv_files import read_csv
 from wdsgen.inputs.discovery import OBJECTS
 from wdsgen.inputs.files import Opener
 from wdsgen.inputs.json_files import read_json
-from wdsgen.inputs.records import Field, Notes, Origin, Piece
+from wdsgen.inputs.records import Field, Notes, Origin, Piece, PlacedRecord, numbered
 
-Reader = Callable[[Piece, Opener, Sequence[Field], Notes], Iterator[tuple[Origin, int, Any]]]
-"""Yields each record of a piece, with what names its place and its number there."""
+Reader = Callable[[Piece, Opener, Sequence[Field], Notes], Iterator[PlacedRecord]]
 
 
-def read_objects(
-    piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes
-) -> Iterator[tuple[Origin, int, Any]]:
+def read_objects(piece: Piece, opener: Opener, fields: Sequence[Field], notes: Notes) -> Iterator[PlacedRecord]:
     records = source = piece.file.source
     if hasattr(source, "with_format") and hasattr(source, "num_rows"):  # A Hugging Face Dataset.
         tables = source.with_format("arrow").iter(BATCH_ROWS)
@@ -26,7 +21,7 @@ def read_objects(
         records = batch_rows(source.to_batches(), fields)
     elif hasattr(source, "itertuples"):  # A data frame, which iterates over its column names.
         records = (dict(zip(source.columns, row, strict=True)) for row in source.itertuples(index=False))
-    return zip(itertools.repeat(Origin(piece.file, "item")), itertools.count(1), records)
+    return numbered(Origin(piece.file, "item"), records)
 
 
 READERS: dict[str, Reader] = {

@@ -7,6 +7,8 @@ from wdsgen.inspection.terminal import size_text
 from wdsload.format.manifest import Manifest, Shard
 
 SAMPLE_NAMES = {"windows": "windows", "documents": "documents", "qa": "pages", "foreign": "samples"}
+TEACHER_LOSS = "teacher loss in millinats"
+TEACHER_TARGETS = "teacher targets"
 
 
 def grouped(manifest: Manifest) -> dict[tuple[str, str | None], list[Shard]]:
@@ -40,8 +42,8 @@ def totals_table(manifest: Manifest) -> list[list[str]]:
 
 
 def teacher_loss(manifest: Manifest) -> float | None:
-    num_targets = manifest.counts.get("teacher targets")
-    return manifest.counts.get("teacher loss in millinats", 0) / 1000 / num_targets if num_targets else None
+    num_targets = manifest.counts.get(TEACHER_TARGETS)
+    return manifest.counts.get(TEACHER_LOSS, 0) / 1000 / num_targets if num_targets else None
 
 
 def counts_lines(manifest: Manifest) -> list[str]:

@@ -195,6 +195,12 @@ def publishing(destination: Destination, *, overwrite: bool, append: bool) -> It
         ) from error
 
 
+def stored_definition(dataset: Dataset) -> bytes | None:
+    """Its tokenizer.json, to publish with another dataset."""
+    file = dataset.content.tokenizer and dataset.content.tokenizer.file
+    return dataset.side_file(file) if file else None
+
+
 def joined_content(first: Content, second: Content, names: str) -> Content:
     """The content of two sets of shards in one dataset, or an error that names what keeps them apart."""
     ones, others = (

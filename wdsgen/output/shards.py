@@ -49,12 +49,8 @@ class ShardWriters:
     def __init__(
         self, destination: Destination, prefix: str, compression: Compression, shard_bytes: int, crew: Crew
     ) -> None:
-        self.destination, self.prefix, self.compression, self.shard_bytes = (
-            destination,
-            prefix,
-            compression,
-            shard_bytes,
-        )
+        self.destination, self.prefix = destination, prefix
+        self.compression, self.shard_bytes = compression, shard_bytes
         self.codec: Codec = CODECS[compression]
         self._crew = crew
         self._pending: deque[tuple[Callable[[_Block, _Stored], None], list[_Block], Future[list[_Stored]]]] = deque()
@@ -106,14 +102,14 @@ class Stream:
             self.flush()
         data, sizes = tar.pack(self._next_key, samples.members)
         facts = {"num_tokens": samples.num_tokens, "max_lengths": samples.max_lengths, **samples.columns}
-        self.add_tar(_Block(data, facts, self._next_key, tuple(samples.members)), sizes)
+        self._add_tar(_Block(data, facts, self._next_key, tuple(samples.members)), sizes)
         self._next_key, self._layout = tar.key_after(self._next_key, len(sizes)), layout
 
     def add_foreign(self, data: bytes, sizes: Array) -> None:
         """Samples that are tar bytes already."""
-        self.add_tar(_Block(data, dict.fromkeys(("num_tokens", "max_lengths"), np.zeros_like(sizes)), None, ()), sizes)
+        self._add_tar(_Block(data, dict.fromkeys(("num_tokens", "max_lengths"), np.zeros_like(sizes)), None, ()), sizes)
 
-    def add_tar(self, samples: _Block, sizes: Array) -> None:
+    def _add_tar(self, samples: _Block, sizes: Array) -> None:
         data, facts, first_key, members = samples
         carried: Buffer = b""
         if self._held:

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from wdsgen.jobs import Bench, Job, UnitResult, job_id, open_output, run_job, task_of
+from wdsgen.inspection.totals import TEACHER_LOSS, TEACHER_TARGETS
+from wdsgen.jobs import Bench, Job, UnitResult, job_id, open_output, run_job, task_of, unit_number_of
+from wdsgen.output.publication import stored_definition
 from wdsgen.settings import ShardSettings, refuse, split_settings
 from wdsgen.summary import Summary
 from wdsgen.teacher.samples import Sample, Teacher, check_vocabulary, read_samples
@@ -80,7 +82,10 @@ def write_teacher(
     refuse(
         run.executor or run.scheduler or run.append, "A teacher runs in this process. Split it with --task, then merge."
     )
-    refuse(model is None and (settings.documents_alone or settings.batch_size or settings.device), _NEEDS_MODEL)
+    refuse(
+        model is None and (settings.documents_alone or settings.batch_size or settings.device),
+        "--documents-alone, --batch-size and --device need --model.",
+    )
     refuse(logits is None and settings.logits_padding_side, "--logits-padding-side needs --logits.")
     require("torch", "teacher", "wdsgen teacher")
     with contextlib.closing(open_store(dataset, run.access())) as store:
@@ -93,37 +98,26 @@ def write_teacher(
                 source.content, teacher=info, compression=settings.compression or source.content.compression
             )
             shared = job_id(source.manifest.fingerprint, content, settings.split, settings.seed, settings.shard_size)
-            manifest, num_kept = (
-                publication.begin(job_id(shared, teacher.identity, settings.logits_padding_side, run.task)),
-                0,
-            )
+            job_name = job_id(shared, teacher.identity, settings.logits_padding_side, run.task)
+            manifest, num_kept = publication.begin(job_name), 0
             if manifest is None:
                 units = [
                     _Work(at, source, *span, teacher, info, settings.seed) for at, span in enumerate(_spans(shards))
                 ]
                 job = Job(units, content.compression, settings.shard_size, " positions", stays_here=True)
                 result, num_kept = run_job(job, publication, run)
-                by_unit = {unit.number: unit.shard.first_record for unit in units}
-                is_first = not run.task or run.task[0] == 0
-                counts = {
-                    name: count for name, count in source.manifest.counts.items() if is_first and not settings.split
-                }
-                file = content.tokenizer and content.tokenizer.file
+                # Merging adds these up, so one task alone carries over each of the source's figures.
+                index, count = run.task or (0, 1)
+                counts = source.manifest.counts if index == 0 and not settings.split else {}
                 manifest = publication.publish(
                     content,
-                    [
-                        replace(s, first_record=by_unit[int(s.path.rpartition("/")[2].partition("-")[0])])
-                        for s in result.shards
-                    ],
-                    num_records=source.manifest.num_records if not run.task or run.task[0] == run.task[1] - 1 else 0,
+                    [replace(s, first_record=units[unit_number_of(s)].shard.first_record) for s in result.shards],
+                    num_records=source.manifest.num_records if index == count - 1 else 0,
                     counts={**counts, **result.counts},
-                    definition=source.side_file(file) if file else None,
+                    definition=stored_definition(source),
                     task=task_of(shared, run),
                 )
     return Summary(publication.destination.name, manifest, time.monotonic() - started, units_kept=num_kept)
-
-
-_NEEDS_MODEL = "--documents-alone, --batch-size and --device need --model."
 
 
 def _shards(source: Dataset, settings: TeacherSettings) -> list[Shard]:
@@ -224,7 +218,7 @@ class _Work:
                 losses = output["loss"][self._counted(sample)]
                 loss, num_targets = loss + float(losses.clip(None, 100).sum(dtype=float)), num_targets + len(losses)
         # Whole numbers add up to the same total however the units are grouped into tasks.
-        return UnitResult(counts={"teacher loss in millinats": round(1000 * loss), "teacher targets": num_targets})
+        return UnitResult(counts={TEACHER_LOSS: round(1000 * loss), TEACHER_TARGETS: num_targets})
 
     def _counted(self, sample: Sample) -> Array:
         targets, starts = sample.flags(TARGETS), sample.flags(STARTS) if self.info.documents_alone else None
