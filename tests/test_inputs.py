@@ -348,3 +348,9 @@ def test_validation_is_the_tail_of_a_single_text(put, out, unit_size):
 def test_an_option_that_cannot_apply_is_refused(read, options, message):
     with pytest.raises(OptionError, match=message):
         read(RECORDS, **options)
+
+
+def test_a_stray_nul_in_a_table_is_not_blamed_on_the_encoding(tmp_path, out):
+    (tmp_path / "a.csv").write_text("id,text\n1,fine\n2,padded\0\n")
+    with pytest.raises(InputError, match=r"line 3 holds a NUL\. Remove it"):
+        wdsgen.write_docs(tmp_path / "a.csv", out, tokenizer="bytes")

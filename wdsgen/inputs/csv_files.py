@@ -67,7 +67,9 @@ def _limited(lines: Iterator[str], origin: Origin) -> Iterator[str]:
         if len(line) == MAX_RECORD_BYTES:
             raise too_large(origin.place(number))
         if "\0" in line:
-            raise InputError(f"{origin.place(number)} holds a NUL: {not_encoded('utf-8')}")
+            # UTF-16 shows in the header already.
+            remedy = f": {not_encoded('utf-8')}" if number == 1 else ". Remove it, or save the file as JSON Lines."
+            raise InputError(f"{origin.place(number)} holds a NUL{remedy}")
         yield line
 
 
