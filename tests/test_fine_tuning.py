@@ -207,3 +207,23 @@ def test_fine_tuning_options_that_cannot_work_are_refused(tmp_path, chats, cli):
     assert "needs a chat template" in cli("docs", *common, GPT2, code=1)
     write_jsonl(chats, [{"messages": CHATS[0]}, {"messages": [{"role": "user"}]}])
     assert "chats.jsonl, line 2: message 1 needs a role and text" in cli("docs", *common, SMOLLM, code=1)
+
+
+def test_units_that_were_rendered_with_another_template_are_not_kept(tmp_path):
+    folder = tmp_path / "tokenizer"
+    folder.mkdir()
+    hub_tokenizer(SMOLLM).save(str(folder / "tokenizer.json"))
+    path = write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat_of("Hi", "Hello")}] * 3)
+    path.write_text(path.read_text() + "broken\n")
+    options = {"tokenizer": folder, "messages_field": "messages", "eos_id": 2, "unit_size": 60, "workers": 1}
+
+    def kept_units(mark):
+        template = "{% for m in messages %}" + mark + "{{ m.content }}<|im_end|>{% endfor %}"
+        (folder / "chat_template.jinja").write_text(template)
+        with pytest.raises(wdsload.InputError, match="line 4"):
+            wdsgen.write_docs(path, tmp_path / "out", **options)
+        return {file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.name.endswith(".tar.zst")}
+
+    before = kept_units("A:")
+    assert before
+    assert kept_units("B:") - before

@@ -1,9 +1,9 @@
 """Text to WebDataset shards. Each `wdsgen` command is a thin layer over one of these functions."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from wdsload import __version__
+from wdsload.lazy import importer
 
 if TYPE_CHECKING:
     from wdsgen.adopt import index
@@ -42,12 +42,7 @@ _MODULES = {
     "write_teacher": "teacher.write",
     "write_tokens": "write",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'wdsgen' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"wdsgen.{_MODULES[name]}"), name)
+__getattr__ = importer(__name__, _MODULES)
 
 
 def __dir__() -> list[str]:

@@ -26,7 +26,7 @@ from wdsgen.tokenizing.threads import no_library_threads
 from wdsgen.work.input_work import InputWork
 from wdsgen.work.recipe import Recipe
 from wdsload.errors import InputError
-from wdsload.format.manifest import Content, Kind, digest
+from wdsload.format.manifest import Content, Kind
 from wdsload.storage import Location
 from wdsload.threads import available_cores
 
@@ -74,9 +74,7 @@ def _write(kind: Kind, inputs: Any, output: Location, tokenizer: Any, options: d
                 joined_content(old.content, _settled(content, 0), f"{publication.destination.name} and the new data")
 
             # Parts written on different machines must agree without sharing paths or times.
-            shared = job_id(
-                settings, content, encoder and digest(encoder.definition or b""), [_portable(f) for f in files]
-            )
+            shared = job_id(settings, content, encoder and encoder.identity(), [_portable(f) for f in files])
             here = [(os.path.abspath(file.name), file.version) for file in files]
             manifest = publication.begin(job_id(shared, here, run.task, run.append, os.urandom(8) if is_live else None))
             result, num_kept = UnitResult(), 0

@@ -9,7 +9,7 @@ import xxhash
 
 from wdsgen.runs import id_dtype
 from wdsload.arrays import Array
-from wdsload.format.manifest import Content, TokenizerInfo
+from wdsload.format.manifest import Content, TokenizerInfo, digest
 from wdsload.format.tokenizer import CharTokenizer
 
 CONTEXT_CHARS = 256
@@ -34,6 +34,10 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         """All ids end to end, with no special token added, and how many belong to each text."""
+
+    def identity(self) -> str:
+        """Whatever decides its ids, beyond what the manifest says of it."""
+        return digest(self.definition or b"")
 
     def find_cut(self, text: str) -> int | None:
         """A place where a long text may be cut without changing its ids."""

@@ -18,7 +18,7 @@ from wdsgen.tokenizing.encoder import CONTEXT_CHARS, Encoder
 from wdsgen.tokenizing.fast import FastTokenizer
 from wdsload.arrays import Array, offsets
 from wdsload.errors import OptionError
-from wdsload.format.manifest import TokenizerInfo
+from wdsload.format.manifest import TokenizerInfo, digest
 from wdsload.format.tokenizer import parse_tokenizer
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
@@ -149,6 +149,9 @@ class SubwordEncoder(Encoder):
         for at in again:
             parts[at], _ = _encode(reference, [texts[at]])
         return np.concatenate(parts), np.array(list(map(len, parts)))
+
+    def identity(self) -> str:
+        return digest(self.source.json + repr((self.source.tokens, self.source.chat_template)).encode())
 
     def find_cut(self, text: str) -> int | None:
         """A cut is safe if what follows it leaves the ids before it as they are."""
