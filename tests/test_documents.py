@@ -184,3 +184,13 @@ def test_a_rank_with_no_row_gets_a_filler_with_every_key(short, layout, options)
     (batch,) = load(short, rank=9, world_size=10, **settings)
     assert list(batch) == list(load(short, **settings).batch_at(0))
     assert batch.get("targets", batch.get("labels")).tolist() == [[X]]
+
+
+@pytest.mark.parametrize("seq_len", [1000, 70_000])
+def test_position_ids_count_on_in_large_batches_and_long_rows(tmp_path, seq_len):
+    documents = [np.arange(length) for length in (69_000, 3, 999, 50_000, 1, 70_000, 20_001)]
+    wdsgen.write_tokens(documents, tmp_path, seq_len=seq_len)
+    for batch in load(tmp_path, 80, extra_keys="position_ids", last_batch="pad", pad_id=-1):
+        ids, is_real = batch["input_ids"], batch["input_ids"] >= 0
+        # Each id is its place in its document, and a row's first document may have begun before the row.
+        assert (batch["position_ids"] == np.minimum(ids, np.arange(seq_len)))[is_real].all()

@@ -29,36 +29,37 @@ class Boundaries:
         inside = places[(tokens > 0) & (past_last < 0)]
         opens = np.sort(np.concatenate([row_starts, real_starts, real_starts + lengths, inside]), kind="stable")
         self._opens = opens[np.diff(opens, prepend=-1) > 0]
-        self._sizes: list[int] = np.diff(self._opens).tolist()
+        self._sizes = np.diff(self._opens)
         self._lost = places[(tokens > 0) & (past_last <= 0)] - 1 if self._shift else self._opens
         step_starts = row_starts[seats.edges]
         self._steps: list[list[int]] = np.stack(
             [step_starts, self._opens.searchsorted(step_starts), self._lost.searchsorted(step_starts)], axis=1
         ).tolist()
         self._dtype = np.dtype(np.uint16 if max(gaps.widths) < 1 << 16 else np.int32)
-        self._ramp = _ramp(1 << max(gaps.widths).bit_length(), self._dtype)
 
     def keys(self, first: int, stop: int, labels: Array) -> Batch:
         """The keys of some steps. No target in `labels` is left to cross into another document."""
         (origin, first_open, first_lost), (_, stop_open, stop_lost) = self._steps[first], self._steps[stop]
         labels.put(self._lost[first_lost:stop_lost] - origin, IGNORE_INDEX)
         keys: Batch = {}
+        edges = self._opens[first_open : stop_open + 1] - origin
         sizes = self._sizes[first_open:stop_open]
         if "position_ids" in self._options.extra_keys or not self._shift:
-            ramp, item_bytes = self._ramp, self._dtype.itemsize
-            pieces = [ramp[: size * item_bytes] for size in sizes]
-            narrow: Array = np.ndarray(labels.shape, self._dtype, b"".join(pieces))
+            # Places may wrap around in this type, since their distances do not.
+            narrow = edges[:-1].astype(self._dtype).repeat(sizes)
+            np.subtract(_ramp(1 << len(narrow).bit_length(), self._dtype)[: len(narrow)], narrow, out=narrow)
+            narrow = narrow.reshape(labels.shape)
             keys["position_ids"] = narrow.astype(np.int64) if self._options.device is None else narrow
         if self._shift and "cu_seq_lens" not in self._options.extra_keys:
             return keys
-        edges = (self._opens[first_open : stop_open + 1] - origin).astype(np.int32)
+        edges = edges.astype(np.int32)
         if self._shift:
             return {**keys, "cu_seq_lens": edges}
         for side in "qk":
-            keys[f"cu_seq_lens_{side}"], keys[f"max_length_{side}"] = edges.copy(), max(sizes)
+            keys[f"cu_seq_lens_{side}"], keys[f"max_length_{side}"] = edges.copy(), int(sizes.max())
         return {**keys, "use_cache": False}
 
 
-@functools.lru_cache(maxsize=8)
-def _ramp(size: int, dtype: np.dtype[Any]) -> bytes:
-    return np.arange(size, dtype=dtype).tobytes()
+@functools.lru_cache(maxsize=4)
+def _ramp(size: int, dtype: np.dtype[Any]) -> Array:
+    return np.arange(size).astype(dtype)
