@@ -58,11 +58,10 @@ class Catalog:
 
     @property
     def window_widths(self) -> list[int]:
-        """The width of `input_ids` for each source. Only windows have one."""
+        """The width of `input_ids` for each dataset. Only windows have one."""
         if self.content.kind != "windows":
             return []
-        widths = [self.options.seq_len or dataset.content.seq_len or 0 for dataset in self.datasets]
-        return widths if len(widths) > 1 else widths * len(self.source_names)
+        return [self.options.seq_len or dataset.content.seq_len or 0 for dataset in self.datasets]
 
     def dataset(self, shard: int) -> Dataset:
         return self.datasets[self.owners[shard]]

@@ -14,7 +14,6 @@ from wdsload.order.sources import Locator
 
 BLOCK_BITS = 24
 """A block's id is its shard's number, shifted by this, plus its own."""
-_TINY_ROWS = 512
 
 
 @dataclass
@@ -41,10 +40,9 @@ class Chunk:
 def plan_chunks(steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk_rows: int) -> Iterator[Chunk]:
     """A block is kept from its first use to its last, where a gap of a whole chunk counts as an end.
 
-    Unless the data is tiny, the first chunk is one step, so that the first batch does not wait for thousands.
+    The first chunk is one step, so that the first batch does not wait for the planning of thousands.
     """
-    first_rows = min(chunk_rows, _TINY_ROWS) if catalog.positions.sum() <= _TINY_ROWS else 0
-    chunks = (_locate(group, locator, catalog) for group in _grouped(steps, first_rows, chunk_rows))
+    chunks = (_locate(group, locator, catalog) for group in _grouped(steps, chunk_rows))
     if (first := next(chunks, None)) is None:
         return
     held = _schedule(first, np.empty(0, np.int64), first.blocks)
@@ -57,8 +55,8 @@ def plan_chunks(steps: Iterator[Step], locator: Locator, catalog: Catalog, chunk
         chunk = following
 
 
-def _grouped(steps: Iterable[Step], first_rows: int, chunk_rows: int) -> Iterator[list[Step]]:
-    group, room = [], first_rows
+def _grouped(steps: Iterable[Step], chunk_rows: int) -> Iterator[list[Step]]:
+    group, room = [], 0
     for step in steps:
         group.append(step)
         room -= len(step[0]) or 1

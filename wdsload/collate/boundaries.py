@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array, offsets
+from wdsload.arrays import Array
 from wdsload.collate.padding import Gaps
 from wdsload.collate.rows import Batch, Seats
 from wdsload.collate.spans import Spans
@@ -23,7 +23,7 @@ class Boundaries:
         packed = np.flatnonzero(spans.layout[:, STARTS_AT] != ABSENT)
         longest = int(lengths[packed].max(initial=0))
         found, tokens = spans.set_bits(spans.layout[packed, STARTS_AT], firsts[packed], longest + 1)
-        seat, row_starts = packed[found], offsets(gaps.seat_widths)
+        seat, row_starts = packed[found], gaps.row_starts
         real_starts = row_starts[:-1] + gaps.before
         places, past_last = real_starts[seat] + tokens, tokens - lengths[seat]
         inside = places[(tokens > 0) & (past_last < 0)]

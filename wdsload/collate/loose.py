@@ -48,8 +48,7 @@ def collate_samples(samples: Sequence[Sample], rows: slice, options: Options, eo
         (batch,) = bundle.batches(np.asarray)
     else:
         options = dataclasses.replace(options, layout="hf") if "labels" in first else options
-        facts = _facts(samples)
-        widths = _window_widths(samples, options) * (facts[SOURCE_ID].max() + 1)
+        facts, widths = _facts(samples), _window_widths(samples, options)
         given = Rows(Listed(list(map(_row, samples)), np.arange(len(samples))), facts, [0, len(samples)])
         bundle = TokenBundle(_content("documents", True, eos_id), options, widths, given)
         (batch,) = bundle.batches(np.asarray)

@@ -53,10 +53,10 @@ class Gaps:
         self._left, self._size = left, 1 << max(self.widths).bit_length()
         self._turns = gaps if left else lengths
         self._shifts = self._size - self._turns
-        self._row_starts, self._gap_starts = offsets(self.seat_widths), offsets(gaps)
+        self.row_starts, self._gap_starts = offsets(self.seat_widths), offsets(gaps)
         self._places = None
         if 0 < self._gap_starts[-1] < _SHORT_GAP * len(gaps):
-            self._places = (self._row_starts[:-1] + (0 if left else lengths)).repeat(gaps) + ramps(gaps)
+            self._places = (self.row_starts[:-1] + (0 if left else lengths)).repeat(gaps) + ramps(gaps)
 
     def mask(self, rows: slice, width: int, dtype: np.dtype[Any]) -> Array:
         """[rows, width]: 1 on real tokens."""
@@ -68,7 +68,7 @@ class Gaps:
         width = filled[0][0].shape[1]
         if self._places is not None:
             own = slice(self._gap_starts[rows.start], self._gap_starts[rows.stop])
-            places = self._places[own] - self._row_starts[rows.start]
+            places = self._places[own] - self.row_starts[rows.start]
             for matrix, value in filled:
                 matrix.put(places, value)
         elif longest < _LONG_GAP:

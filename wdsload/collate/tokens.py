@@ -21,7 +21,7 @@ class TokenBundle:
     """Cuts a [rows, width + 1] matrix of tokens. Inputs are its first columns, and targets its last."""
 
     def __init__(self, content: Content, options: Options, window_widths: Sequence[int], rows: Rows) -> None:
-        """`window_widths` holds each source's width of `input_ids`. Documents have none."""
+        """`window_widths` holds the width of `input_ids`, for each source or for all at once. Documents have none."""
         spans, facts, self._row_edges = rows
         if not isinstance(spans, Spans):
             spans = joined(spans, np.dtype(content.dtype).itemsize, max(window_widths, default=0), options)
@@ -35,7 +35,8 @@ class TokenBundle:
         stored = spans.layout[:, LENGTH]
         self._firsts, self._kept = _crop(stored, seats.spread(facts[PART]), options)
         if window_widths:
-            widths = seats.largest(seats.spread(np.take(window_widths, facts[SOURCE_ID]), min(window_widths)))
+            own_widths = np.take(window_widths, facts[SOURCE_ID], mode="clip")
+            widths = seats.largest(seats.spread(own_widths, min(window_widths)))
         else:
             widths = padding.widths(seats.largest(self._kept) - shift)
         self._lengths = (self._kept - shift).clip(0, np.repeat(widths, seats.sizes))
