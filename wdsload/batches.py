@@ -1,10 +1,12 @@
 """From planned steps to finished batches: chunks, bundles, collation, tensors."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -42,15 +44,16 @@ def deliver(
     try:
         if catalog.remote:
             wait_until_idle(pool)  # It starts first and ends last, for `heap.return_freed_memory`.
+        count = max(1, min(MAX_STEPS_AHEAD, AHEAD_BYTES // planner.most_batch_bytes()))
         if options.device is None:
             make = tensor_maker("numpy" if catalog.content.kind == "foreign" else options.tensors)
-            count = min(MAX_STEPS_AHEAD, AHEAD_BYTES // planner.most_batch_bytes())
-            yield from run_ahead(pool, _deliveries(read, catalog, make), max(1, count), SLOW_STEP_S)
+            cut = functools.partial(_batches if options.batched else _samples, catalog, make)
+            yield from run_ahead(pool, _deliveries(read, cut), count, SLOW_STEP_S)
             return
-        feeder = Feeder(open_link(options.device))
-        sending = ((feeder.send(step[0] or {}), step[1:]) for step in _deliveries(read, catalog, np.asarray))
-        for sent, rest in run_ahead(pool, sending, 1, 0):
-            yield feeder.receive(sent), *rest
+        feeder = Feeder(open_link(options.device), count)
+        sending = _deliveries(read, lambda bundle, _: feeder.send(bundle.batches(np.asarray)))
+        for sent, cursor_after, tally, step in run_ahead(pool, sending, count, SLOW_STEP_S):
+            yield feeder.receive(sent), cursor_after, tally, step
     finally:
         catalog.close()  # Ends any read that the pool's thread is waiting for.
         (wait_until_idle if catalog.remote and os.getpid() == pid else shut_down)(pool)
@@ -61,19 +64,18 @@ def deliver(
             heap.return_freed_memory()
 
 
-def _deliveries(read: Iterator[Read], catalog: Catalog, make: Maker) -> Iterator[Delivery]:
+def _deliveries(read: Iterator[Read], cut: Callable[[Bundle, Rows], Iterator[Any]]) -> Iterator[Any]:
     return itertools.chain.from_iterable(
-        zip(
-            bundle.batches(make) if catalog.options.batched else _samples(bundle, rows, catalog, make),
-            itertools.repeat(cursor_after),
-            itertools.repeat(bundle.tally),
-            itertools.count(),
-        )
+        zip(cut(bundle, rows), itertools.repeat(cursor_after), itertools.repeat(bundle.tally), itertools.count())
         for bundle, rows, cursor_after in read
     )
 
 
-def _samples(bundle: Bundle, rows: Rows, catalog: Catalog, make: Maker) -> Iterator[Batch | None]:
+def _batches(catalog: Catalog, make: Maker, bundle: Bundle, rows: Rows) -> Iterator[Batch]:
+    return bundle.batches(make)
+
+
+def _samples(catalog: Catalog, make: Maker, bundle: Bundle, rows: Rows) -> Iterator[Batch | None]:
     """A single window or document is a row, and a single page is a batch of its pairs."""
     samples = bundle.batches(make)
     if catalog.content.kind != "foreign":

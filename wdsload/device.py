@@ -1,12 +1,14 @@
-"""Batches sent to a device in their narrow stored types, and widened there."""
+"""Batches sent to a device in their narrow stored types, several in one copy, and widened there."""
 
-import contextlib
+import functools
 import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsload.arrays import offsets
+from wdsload.arrays import Array, offsets
 from wdsload.collate.rows import Batch
 from wdsload.collate.tensors import final_dtype
 from wdsload.errors import OptionError
@@ -14,6 +16,8 @@ from wdsload.extras import require
 
 NUM_BUFFERS = 3
 _ALIGN_BYTES = 64
+_KNOW_UNSIGNED = ("cpu", "cuda")
+"""To other devices, ids travel as signed numbers and are masked."""
 
 
 class Link:
@@ -25,21 +29,22 @@ class Link:
     def allocate(self, size_bytes: int) -> Any:
         return self.torch.empty(size_bytes, dtype=self.torch.uint8)
 
-    def aside(self) -> contextlib.AbstractContextManager[Any]:
-        """Work queued under this runs beside the model's."""
-        return contextlib.nullcontext()
-
-    def copy(self, buffer: Any) -> Any:
-        return buffer.to(self.device, copy=True)
-
-    def mark(self) -> Any:
-        """An event that passes once the work queued so far is done."""
+    def copy(self, buffer: Any) -> tuple[Any, Any]:
+        """The bytes on the device, and an event that passes once they are there."""
+        return buffer.to(self.device, copy=True), None
 
     def wait(self, event: Any) -> None:
         """Block this thread until the event has passed."""
 
-    def hand_over(self, event: Any, tensors: list[Any]) -> None:
-        """Make the tensors safe for the caller to use."""
+    def hand_over(self, packed: Any, event: Any) -> None:
+        """Make a copy safe to read for the work that this thread queues next."""
+
+    def widening(self, stored: np.dtype[Any], final: str) -> tuple[Any, Callable[[Any], Any]]:
+        """The type that such an array travels as, and how it becomes a tensor of its own in the final type."""
+        widen = functools.partial(self.torch.Tensor.to, dtype=getattr(self.torch, final), copy=True)
+        if stored.kind != "u" or self.device.type in _KNOW_UNSIGNED:
+            return getattr(self.torch, stored.name), widen
+        return getattr(self.torch, stored.name[1:]), lambda ids: widen(ids).bitwise_and_(np.iinfo(stored).max)
 
 
 class CudaLink(Link):
@@ -48,28 +53,25 @@ class CudaLink(Link):
         if device.index is None:  # Each thread has a current device of its own.
             self.device = self.torch.device("cuda", self.torch.cuda.current_device())
         self._stream = self.torch.cuda.Stream(self.device)
+        self._handed_over: Any = None
 
     def allocate(self, size_bytes: int) -> Any:
-        return self.torch.empty(size_bytes, dtype=self.torch.uint8, pin_memory=True)
+        with self.torch.cuda.device(self.device):  # Or every rank would open a context on the first GPU.
+            return self.torch.empty(size_bytes, dtype=self.torch.uint8, pin_memory=True)
 
-    def aside(self) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = self.torch.cuda.stream(self._stream)
-        return context
-
-    def copy(self, buffer: Any) -> Any:
-        return buffer.to(self.device, non_blocking=True)
-
-    def mark(self) -> Any:
-        return self._stream.record_event()
+    def copy(self, buffer: Any) -> tuple[Any, Any]:
+        with self.torch.cuda.stream(self._stream):
+            return buffer.to(self.device, non_blocking=True), self._stream.record_event()
 
     def wait(self, event: Any) -> None:
         event.synchronize()
 
-    def hand_over(self, event: Any, tensors: list[Any]) -> None:
+    def hand_over(self, packed: Any, event: Any) -> None:
         stream = self.torch.cuda.current_stream(self.device)
-        stream.wait_event(event)
-        for tensor in tensors:
-            tensor.record_stream(stream)  # Or the allocator could reuse its memory while the model still reads it.
+        if self._handed_over != (stream, event):
+            stream.wait_event(event)
+            packed.record_stream(stream)  # Or the allocator could reuse its memory before the widening has run.
+            self._handed_over = stream, event
 
 
 def checked_device(device: Any) -> Any:
@@ -90,46 +92,55 @@ def open_link(device: Any) -> Link:
 
 class Sent(NamedTuple):
     batch: Batch
+    """Each of its arrays is a narrow view of `packed`."""
+    widenings: dict[str, Callable[[Any], Any]]
+    packed: Any
     event: Any
 
 
 class Feeder:
-    """One thread calls `send`, ahead of the one that calls `receive`."""
+    """Any one thread at a time draws from `send`, ahead of the one that calls `receive`."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, at_once: int) -> None:
+        self._link, self._at_once = link, at_once
         self._turns = itertools.cycle(range(NUM_BUFFERS))
         self._buffers: list[Any] = [None] * NUM_BUFFERS
         self._events: list[Any] = [None] * NUM_BUFFERS
+        self._widening = functools.cache(lambda key, stored: link.widening(stored, final_dtype(key, stored)))
 
-    def send(self, batch: Batch) -> Sent:
-        """Pack the arrays into one buffer, queue one copy of it, and queue their widening."""
-        link, turn = self._link, next(self._turns)
-        arrays = {key: value for key, value in batch.items() if type(value) is np.ndarray}
-        starts = offsets([array.nbytes + -array.nbytes % _ALIGN_BYTES for array in arrays.values()]).tolist()
-        if self._events[turn] is not None:
-            link.wait(self._events[turn])  # The last copy out of this buffer must be over.
-        with link.aside():
-            if self._buffers[turn] is None or len(self._buffers[turn]) < starts[-1]:
-                self._buffers[turn] = link.allocate(starts[-1] * 5 // 4)
-            host = self._buffers[turn].numpy()
-            for array, start in zip(arrays.values(), starts, strict=False):
-                host[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-            packed = link.copy(self._buffers[turn][: starts[-1]])
-            tensors = {
-                key: self._widen(packed[start : start + array.nbytes], key, array)
-                for (key, array), start in zip(arrays.items(), starts, strict=False)
-            }
-            self._events[turn] = link.mark()
-        return Sent({**batch, **tensors}, self._events[turn])
+    def send(self, batches: Iterator[Batch]) -> Iterator[Sent]:
+        while some := list(itertools.islice(batches, self._at_once)):
+            places = [(at, key) for at, batch in enumerate(some) for key in batch if type(batch[key]) is np.ndarray]
+            arrays = [some[at][key] for at, key in places]
+            starts = offsets([array.nbytes + -array.nbytes % _ALIGN_BYTES for array in arrays]).tolist()
+            packed, event = self._copy(arrays, starts)
+            typed, sent = functools.cache(packed.view), [Sent(batch, {}, packed, event) for batch in some]
+            for (at, key), array, start in zip(places, arrays, starts, strict=False):
+                dtype, sent[at].widenings[key] = self._widening(key, array.dtype)
+                some[at][key] = typed(dtype).as_strided(array.shape, _strides(array.shape), start // array.itemsize)
+            yield from sent
 
     def receive(self, sent: Sent) -> Batch:
-        self._link.hand_over(sent.event, [value for value in sent.batch.values() if self._link.torch.is_tensor(value)])
-        return sent.batch
+        """The widening is queued on the caller's stream, so the tensors are like any that the caller makes."""
+        batch, widenings, packed, event = sent
+        self._link.hand_over(packed, event)
+        for key, widen in widenings.items():
+            batch[key] = widen(batch[key])
+        return batch
 
-    def _widen(self, data: Any, key: str, array: Any) -> Any:
-        torch = self._link.torch
-        # Not every device computes with unsigned types, so ids travel as signed ones and are masked.
-        stored = data.view(getattr(torch, array.dtype.name.removeprefix("u"))).view(array.shape)
-        tensor = stored.to(getattr(torch, final_dtype(key, array)), copy=True)
-        return tensor.bitwise_and_((1 << 8 * array.itemsize) - 1) if array.dtype.kind == "u" else tensor
+    def _copy(self, arrays: Sequence[Array], starts: list[int]) -> tuple[Any, Any]:
+        link, turn = self._link, next(self._turns)
+        if self._events[turn] is not None:
+            link.wait(self._events[turn])  # The last copy out of this buffer must be over.
+        if self._buffers[turn] is None or len(self._buffers[turn]) < starts[-1]:
+            self._buffers[turn] = link.allocate(starts[-1] * 5 // 4)
+        host = self._buffers[turn].numpy()
+        for array, start in zip(arrays, starts, strict=False):
+            np.ndarray(array.shape, array.dtype, host, start)[...] = array
+        packed, self._events[turn] = link.copy(self._buffers[turn][: starts[-1]])
+        return packed, self._events[turn]
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsload.arrays import Array
 from wdsload.collate.rows import Batch, Maker
 from wdsload.extras import require
 
@@ -25,8 +24,8 @@ def working_types(item_bytes: int, pad_id: int, *, narrow: bool) -> Types:
     return Types(np.dtype(np.int32 if narrow and fits else np.int64), np.dtype(bool if narrow else np.int64))
 
 
-def final_dtype(key: str, array: Array) -> str:
-    return _KEPT.get(key) or ("float32" if array.dtype.kind == "f" else "int64")
+def final_dtype(key: str, stored: np.dtype[Any]) -> str:
+    return _KEPT.get(key) or ("float32" if stored.kind == "f" else "int64")
 
 
 def tensor_maker(tensors: str) -> Maker:
