@@ -18,6 +18,7 @@ from wdsload.format.manifest import decode_manifest, fingerprint
 
 GPT2, XLMR, TEACHER = "openai-community/gpt2", "FacebookAI/xlm-roberta-base", "distilbert/distilgpt2"
 NUM_TOKENS, COPIES = 200_000_000, 7
+SHARD_BYTES = 64 << 20
 WORK = Path(os.environ.get("WDSKIT_BENCH_DIR") or Path(__file__).parent / ".work").resolve()
 
 
@@ -174,3 +175,10 @@ def repeat_shards(path, count):
     for shard, entry in zip(shards, document["shards"], strict=True):
         os.symlink(shard.path, path / entry["path"])
     (path / "manifest.json").write_text(json.dumps({**document, "fingerprint": fingerprint(shards)}))
+
+
+def samples(kind, *shape):
+    """For the peers. A sample is a tuple of arrays: a window, a document, or a question and its answer."""
+    if kind == "windows":
+        return ((np.array(row),) for row in rows(*shape))
+    return ((ids,) for ids in document_ids() * COPIES) if kind == "documents" else pair_ids()

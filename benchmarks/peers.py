@@ -1,25 +1,22 @@
 """The same data in each peer's format, and each peer's fastest way that we know to read it, shuffled and uncompressed.
 
-A reader yields lists of samples. A sample is a tuple of arrays: a window, a document, or a question and its answer.
+A reader hands lists of samples to a collator.
 """
 
 import gzip
 import itertools
 import sys
-import tempfile
 from unittest import mock
 
 import corpus
 import datasets
 import grain
-import litdata
+import litdata_peer
 import numpy as np
 import torch
 import webdataset as wds
 from array_record.python.array_record_module import ArrayRecordWriter
-from corpus import built
-from litdata.streaming.cache import Cache
-from litdata.streaming.item_loader import TokensLoader
+from corpus import SHARD_BYTES, built, samples
 from megatron import energon
 from megatron.energon.flavors import BaseWebdatasetFactory
 
@@ -31,13 +28,6 @@ import streaming  # noqa: E402
 
 datasets.disable_progress_bars()
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-SHARD_BYTES = 64 << 20
-
-
-def samples(kind, *shape):
-    if kind == "windows":
-        return ((np.array(row),) for row in corpus.rows(*shape))
-    return ((ids,) for ids in corpus.document_ids() * corpus.COPIES) if kind == "documents" else corpus.pair_ids()
 
 
 def dtype_of(data):
@@ -49,33 +39,8 @@ def batched(items, size):
     return iter(lambda: list(itertools.islice(items, size)), [])
 
 
-def through_torch(dataset, batch_size, collate, num_workers, loader=torch.utils.data.DataLoader):
-    return loader(dataset, batch_size=batch_size, collate_fn=collate, num_workers=num_workers)
-
-
-@built
-def litdata_files(path, *data):
-    if data[0] == "windows":
-        rows = corpus.rows(*data[1:])
-        per_chunk = SHARD_BYTES // rows[0].nbytes
-        cache = Cache(str(path), chunk_size=per_chunk * rows.shape[1], item_loader=TokensLoader())
-        items = (rows[start : start + per_chunk].reshape(-1) for start in range(0, len(rows), per_chunk))
-    else:
-        cache, items = Cache(str(path), chunk_bytes=SHARD_BYTES), samples(*data)
-    for number, item in enumerate(items):
-        cache[number] = item
-    cache.done()
-    cache.merge()
-
-
-def read_litdata(data, batch_size, collate, num_workers=0, url=None):
-    with tempfile.TemporaryDirectory(dir=corpus.WORK) as cache:
-        settings = {"cache_dir": cache, "max_pre_download": 8} if url else {}
-        if data[0] == "windows":
-            settings["item_loader"] = TokensLoader(block_size=data[1] + 1)
-        dataset = litdata.StreamingDataset(url or str(litdata_files(*data)), shuffle=True, **settings)
-        wrap = (lambda rows: collate(rows, plain=True)) if data[0] == "windows" else collate
-        yield from through_torch(dataset, batch_size, wrap, num_workers, litdata.StreamingDataLoader)
+def through_torch(dataset, batch_size, collate, num_workers):
+    return torch.utils.data.DataLoader(dataset, batch_size=batch_size, collate_fn=collate, num_workers=num_workers)
 
 
 @built
@@ -240,7 +205,7 @@ def read_webdataset_teacher(batch_size):
 
 
 READERS = {
-    "LitData": (litdata_files, read_litdata),
+    "LitData": (litdata_peer.litdata_files, litdata_peer.read),
     "webdataset": (webdataset_files, read_webdataset),
     "webdataset, npy": (webdataset_npy_files, read_webdataset_npy),
     "Mosaic": (mosaic_files, read_mosaic),

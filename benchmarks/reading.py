@@ -10,11 +10,14 @@ from pathlib import Path
 
 import boto3
 import corpus
+import litdata
 import numpy as np
 import peers
 import torch
 import zstandard
 from corpus import NUM_TOKENS
+from litdata.streaming.item_loader import TokensLoader
+from litdata_peer import litdata_files, shifted
 from timing import OURS, Row
 
 import wdsload
@@ -26,11 +29,6 @@ import servers
 
 MAIN = ("windows", 1024, "uint16", NUM_TOKENS)
 TOKENS = "M tokens/s"
-
-
-def shifted(samples, plain=False):
-    rows = np.stack(samples if plain else [sample[0] for sample in samples])
-    return torch.from_numpy(rows[:, :-1].astype(np.int64)), torch.from_numpy(rows[:, 1:].astype(np.int64))
 
 
 def padded(texts, fill=0):
@@ -98,7 +96,7 @@ def bare_zstd():
 
 
 def forget_pages():
-    for file in (*corpus.windows(*MAIN[1:], "zstd").iterdir(), *peers.litdata_files(*MAIN).iterdir()):
+    for file in (*corpus.windows(*MAIN[1:], "zstd").iterdir(), *litdata_files(*MAIN).iterdir()):
         with open(file, "rb") as opened:
             os.fsync(opened.fileno())
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -142,15 +140,15 @@ def window_rows():
 
 def _singles(path):
     def litdata_singles():
-        loader = peers.TokensLoader(block_size=1025)
-        for ids in peers.litdata.StreamingDataset(str(peers.litdata_files(*MAIN)), item_loader=loader, shuffle=True):
+        loader = TokensLoader(block_size=1025)
+        for ids in litdata.StreamingDataset(str(litdata_files(*MAIN)), item_loader=loader, shuffle=True):
             yield torch.from_numpy(ids[:-1].astype(np.int64)), torch.from_numpy(ids[1:].astype(np.int64))
 
     contenders = {
         OURS: lambda: (sample["input_ids"].numel() / 1e6 for sample in wdsload.load(path(), None)),
         "LitData": lambda: amounts(litdata_singles(), "windows"),
     }
-    return Row("single samples", TOKENS, contenders, [path, partial(peers.litdata_files, *MAIN)])
+    return Row("single samples", TOKENS, contenders, [path, partial(litdata_files, *MAIN)])
 
 
 def _ranks(path):
@@ -226,11 +224,11 @@ def remote_rows(stack: contextlib.ExitStack, wanted):
     if wanted("S3, cold") and shutil.which("minio"):
         _, environment = stack.enter_context(servers.minio(corpus.WORK / "minio"))
         os.environ.update(environment)
-        peers.litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # It has no public setting.
+        litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # It has no public setting.
 
         def upload():
             client = boto3.client("s3")
-            for name, folder in ((OURS, path()), ("LitData", peers.litdata_files(*MAIN))):
+            for name, folder in ((OURS, path()), ("LitData", litdata_files(*MAIN))):
                 for file in folder.iterdir():
                     client.upload_file(file, "bucket", f"{name}/{file.name}")
 

@@ -15,21 +15,7 @@ import statistics
 
 import reading
 import writing
-from timing import OURS, measure, medians
-
-
-def line(row, rates):
-    """The slowest of our own entries, against the fastest peer."""
-    ours = min(rate for name, rate in rates.items() if name.startswith(OURS))
-    others = sorted(((rate, name) for name, rate in rates.items() if not name.startswith(OURS)), reverse=True)
-    best = next(((rate, name) for rate, name in others if not name.startswith("(")), None)
-    versus = (
-        [f"{best[1]} {best[0][0]:.3g}", *(f"{a / b:.1f}x" for a, b in zip(ours, best[0], strict=True))]
-        if best
-        else [""] * 3
-    )
-    rest = "; ".join(f"{name} {rate[0]:.4g}" for rate, name in others if not best or name != best[1])
-    return f"| {' | '.join([row.name, row.unit, f'{ours[0]:.4g}', *versus, rest])} |"
+from timing import OURS, line, measure, medians, print_header
 
 
 def duel(row, rounds):
@@ -58,9 +44,7 @@ def plot(results, path):
 def main(only, rounds, plot_path, json_path, duels):
     gc.freeze()  # Or each fork would pay for a first collection of all that the peers import.
     wanted, results = re.compile(only).search, {}
-    rest = "unit | wdskit | fastest peer | ratio | per CPU-second | others, and (limits)"
-    header = f"| row | {'peer | median ratio | middle half' if duels else rest} |"
-    print(header + "\n" + "|---" * header.count(" |") + "|")
+    print_header("peer | median ratio | middle half") if duels else print_header()
     with contextlib.ExitStack() as stack:
         tables = (
             reading.window_rows(),

@@ -95,3 +95,21 @@ def measure(row, rounds):
 
 def medians(runs):
     return {name: [statistics.median(column) for column in zip(*rates, strict=True)] for name, rates in runs.items()}
+
+
+def print_header(columns="unit | wdskit | fastest peer | ratio | per CPU-second | others, and (limits)"):
+    print(f"| row | {columns} |\n" + "|---" * (columns.count("|") + 2) + "|")
+
+
+def line(row, rates):
+    """The slowest of our own entries, against the fastest peer."""
+    ours = min(rate for name, rate in rates.items() if name.startswith(OURS))
+    others = sorted(((rate, name) for name, rate in rates.items() if not name.startswith(OURS)), reverse=True)
+    best = next(((rate, name) for rate, name in others if not name.startswith("(")), None)
+    versus = (
+        [f"{best[1]} {best[0][0]:.3g}", *(f"{a / b:.1f}x" for a, b in zip(ours, best[0], strict=True))]
+        if best
+        else [""] * 3
+    )
+    rest = "; ".join(f"{name} {rate[0]:.4g}" for rate, name in others if not best or name != best[1])
+    return f"| {' | '.join([row.name, row.unit, f'{ours[0]:.4g}', *versus, rest])} |"

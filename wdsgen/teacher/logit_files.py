@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wdsgen.teacher.samples import Sample, Span
+from wdsgen.teacher.samples import Run, Sample, Span
 from wdsgen.teacher.tensor_files import map_logits
 from wdsload.arrays import Array, offsets
 from wdsload.errors import InputError
@@ -62,7 +62,7 @@ class FileTeacher:
     def spans(self, samples: Sequence[Sample]) -> Iterator[Span]:
         for at, sample in enumerate(samples):
             if len(logits := self.logits_of(sample)):
-                yield Span(at, 0, len(logits), iter([logits]))
+                yield Span([Run(at, 0, len(logits))], iter([logits]))
 
 
 def _windows(dataset: Dataset, shards: Sequence[Shard], num_rows: int, path: str) -> tuple[Array, Array, Array, Array]:

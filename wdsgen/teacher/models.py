@@ -2,14 +2,15 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wdsgen.teacher.samples import Sample, Span
+from wdsgen.teacher.reduction import slice_rows
+from wdsgen.teacher.samples import Run, Sample, Span
 from wdsgen.tokenizing.definition import find_definition, stored_name
 from wdsgen.tokenizing.subword import vocabulary_fingerprint
 from wdsload.device import checked_device
@@ -20,7 +21,7 @@ from wdsload.format.tokenizer import parse_tokenizer
 from wdsload.format.tokens import STARTS
 
 HEAD_VALUES = 1 << 25
-"""The logits that a model's output layer makes at once."""
+"""The logits that a model's output layer makes at once, unless the device takes more in one slice."""
 
 
 class ModelTeacher:
@@ -78,18 +79,23 @@ class ModelTeacher:
 
     def spans(self, samples: Sequence[Sample]) -> Iterator[Span]:
         """Sequences of like length are run together, padded on the right, which a causal model cannot see."""
-        runs = [(at, *edges) for at, sample in enumerate(samples) for edges in itertools.pairwise(self._edges(sample))]
-        runs.sort(key=lambda run: run[1] - run[2])
+        runs = [Run(at, *ends) for at, sample in enumerate(samples) for ends in itertools.pairwise(self._edges(sample))]
+        runs.sort(key=lambda run: run.start - run.stop)
+        most_rows = max(HEAD_VALUES // self.vocab_size, slice_rows(self.vocab_size, self._device))
         for first in range(0, len(runs), self._batch_size):
             batch = runs[first : first + self._batch_size]
-            inputs = np.zeros((len(batch), batch[0][2] - batch[0][1]), np.int64)
-            for row, (at, start, stop) in zip(inputs, batch, strict=True):
-                row[: stop - start] = samples[at].ids[start:stop]
-            outputs = self._forward(torch.from_numpy(inputs).to(self._device))
-            for output, (at, start, stop) in zip(outputs, batch, strict=True):
-                # Equal parts, since a short one costs a whole pass over the output layer too.
-                parts = output[: stop - start].chunk(-(-(stop - start) * self.vocab_size // HEAD_VALUES))
-                yield Span(at, start, stop, map(self._head, parts))
+            lengths = np.array([run.stop - run.start for run in batch])
+            is_real = np.arange(lengths[0]) < lengths[:, None]
+            inputs = np.zeros(is_real.shape, np.int64)
+            inputs[is_real] = np.concatenate([samples[at].ids[start:stop] for at, start, stop in batch])
+            outputs = self._forward(torch.from_numpy(inputs).to(self._device)).flatten(0, 1)
+            # Equal parts, since a short one costs a whole pass over the output layer too.
+            count = -(-int(lengths.sum()) // most_rows)
+            parts: Iterable[Tensor] = outputs.chunk(count)
+            if not is_real.all():
+                real = torch.from_numpy(np.flatnonzero(is_real)).to(outputs.device, non_blocking=True)
+                parts = map(outputs.__getitem__, real.chunk(count))
+            yield Span(batch, map(self._head, parts))
 
     def _edges(self, sample: Sample) -> list[int]:
         starts = sample.flags(STARTS) if self._documents_alone else None

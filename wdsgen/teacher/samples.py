@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,16 +33,18 @@ class Sample:
         return None if packed is None else np.unpackbits(npy.decode(packed), count=len(self.ids)).astype(bool)
 
 
-@dataclass(frozen=True)
-class Span:
-    """The teacher's logits for the input positions `start:stop` of one sample, in slices of positions.
-
-    A slice may be overwritten by the next.
-    """
+class Run(NamedTuple):
+    """The input positions `start:stop` of one sample."""
 
     sample: int
     start: int
     stop: int
+
+
+class Span(NamedTuple):
+    """The teacher's logits for some runs, end to end, in slices of positions. The next slice may overwrite the last."""
+
+    runs: Sequence[Run]
     slices: Iterator[Any]
 
 

@@ -53,7 +53,8 @@ class TeacherWork:
         at_once = min(256, max(1, GROUP_VALUES // (self.info.width * shard.max_length)))
         while group := list(itertools.islice(samples, at_once)):
             outputs = self._outputs(group, bench)
-            rows = [{**s.members, **teacher_format.encode(o, self.info)} for s, o in zip(group, outputs, strict=True)]
+            encoded = bench.crew.map(teacher_format.encode, outputs, itertools.repeat(self.info))
+            rows = [{**sample.members, **members} for sample, members in zip(group, encoded, strict=True)]
             lengths, numbers = np.array([len(sample.ids) for sample in group]), [sample.number for sample in group]
             bench.writers.stream(shard.split, shard.language, first_key=group[0].key).add(
                 Samples(
@@ -82,16 +83,16 @@ class TeacherWork:
         info, parts = self.info, [dict[int, dict[str, Array]]() for _ in group]
         with torch.inference_mode():
             for span in self.teacher.spans(group):
-                sample = group[span.sample]
-                targets = torch.from_numpy(sample.ids[span.start + 1 : span.stop + 1])
-                part = reduce_logits(span.slices, targets, info, derive(self.seed, sample.key, span.start))
-                if len(broken := np.flatnonzero(~np.isfinite(part["normalizer"]))):
-                    raise InputError(
-                        f"{self.teacher.name} gives NaN or infinite logits for {sample.key} at position"
-                        f" {span.start + broken[0]}. Compute them in a wider type, and check the padding side."
-                    )
-                parts[span.sample][span.start] = part
-                bench.advance(span.stop - span.start)
+                targets = [group[at].ids[start + 1 : stop + 1] for at, start, stop in span.runs]
+                seeds = [derive(self.seed, group[at].key, start) for at, start, _ in span.runs]
+                for run, part in zip(span.runs, reduce_logits(span.slices, targets, seeds, info), strict=True):
+                    if len(broken := np.flatnonzero(~np.isfinite(part["normalizer"]))):
+                        raise InputError(
+                            f"{self.teacher.name} gives NaN or infinite logits for {group[run.sample].key} at position"
+                            f" {run.start + broken[0]}. Compute them in a wider type, and check the padding side."
+                        )
+                    parts[run.sample][run.start] = part
+                    bench.advance(run.stop - run.start)
         nothing = {
             "ids": (0, info.width),
             "logprobs": (0, info.width),
