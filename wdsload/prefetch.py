@@ -118,8 +118,5 @@ class Prefetcher:
         return loads
 
     def _decode(self, loads: list[_Load], rooms: list[Any]) -> list[Any]:
-        fill = self._shelf.fill
-        return [
-            fill(block, download.take() if download else None, room)
-            for (block, download), room in zip(loads, rooms, strict=True)
-        ]
+        downloaded = [download.take() if download else None for _, download in loads]
+        return self._shelf.fill([block for block, _ in loads], downloaded, rooms)

@@ -13,7 +13,7 @@ from wdsload.catalog import Catalog
 from wdsload.collate.rows import Listed
 from wdsload.collate.spans import Spans, margin_bytes
 from wdsload.format import tar, tokens
-from wdsload.format.blocks import PARSE_ERRORS, Block
+from wdsload.format.blocks import PARSE_ERRORS, Block, scratch_for
 from wdsload.format.codecs import BLOCK_BYTES
 from wdsload.format.samples import Wanted
 
@@ -23,6 +23,7 @@ _SPARE_BYTES = 64 << 20
 _SAMPLE_BITS = 16
 _MOST_SAMPLES = BLOCK_BYTES // (2 * tar.RECORD_BYTES)
 
+Downloaded = list[memoryview | None]
 _Form = tuple[tuple[str, ...], bool]
 """What some blocks share: the members of a sample, and whether all samples are full windows."""
 
@@ -33,8 +34,8 @@ class Shelf(Protocol):
     def reserve(self, count: int, wait_for_fills: Callable[[], object]) -> list[Any]:
         """Room for so many blocks."""
 
-    def fill(self, block: Block, stored: memoryview | None, room: Any) -> Any:
-        """Decompress a block. If it has not been downloaded, read it first."""
+    def fill(self, blocks: list[Block], downloaded: Downloaded, rooms: list[Any]) -> list[Any]:
+        """Decompress blocks. Those that have not been downloaded are read first."""
 
     def admit(self, blocks: list[Block], filled: list[Any]) -> list[int]:
         """Parse what `fill` gave. Each number stands for its block in `pick` and `release`."""
@@ -71,8 +72,9 @@ class ListShelf:
     def reserve(self, count: int, wait_for_fills: Callable[[], object]) -> list[Any]:
         return [None] * count
 
-    def fill(self, block: Block, stored: memoryview | None, room: None) -> bytes:
-        return block.decompress(stored or block.dataset.read_block(block))
+    def fill(self, blocks: list[Block], downloaded: Downloaded, rooms: list[None]) -> list[bytes]:
+        scratch = scratch_for(blocks)
+        return [b.decompress(stored or b.read_into(scratch)) for b, stored in zip(blocks, downloaded, strict=True)]
 
     def admit(self, blocks: list[Block], filled: list[bytes]) -> list[int]:
         numbers = list(itertools.islice(self._numbers, len(blocks)))
@@ -109,10 +111,13 @@ class ArenaShelf:
         rooms, self._free[-count:] = self._free[-count:], []
         return rooms
 
-    def fill(self, block: Block, stored: memoryview | None, room: int) -> int:
-        start = self._margin_bytes + room * self._slot_bytes
-        block.decompress_into(stored, self._view[start : start + self._slot_bytes])
-        return room
+    def fill(self, blocks: list[Block], downloaded: Downloaded, rooms: list[int]) -> list[int]:
+        slots, slot_bytes, scratch = self._view[self._margin_bytes :], self._slot_bytes, scratch_for(blocks)
+        for block, stored, room in zip(blocks, downloaded, rooms, strict=True):
+            if block.decoded_bytes > slot_bytes:
+                raise block.unreadable("it is larger than the manifest's longest sample allows")
+            block.decompress_into(slots[room * slot_bytes : room * slot_bytes + block.decoded_bytes], stored, scratch)
+        return rooms
 
     def admit(self, blocks: list[Block], filled: list[int]) -> list[int]:
         alike: dict[_Form, list[tuple[Block, int]]] = {}

@@ -9,6 +9,7 @@ import numpy as np
 from wdsload.arrays import Array
 from wdsload.errors import InputError
 from wdsload.format import npy, tar
+from wdsload.format.blocks import scratch_for
 from wdsload.format.dataset import Dataset
 from wdsload.format.manifest import Content, Shard
 from wdsload.format.tokens import STARTS, TARGETS, TOKENS
@@ -65,7 +66,7 @@ def read_samples(dataset: Dataset, shard: Shard, start: int, stop: int) -> Itera
     first_block, last_block = (table.sample_starts.searchsorted([start, stop - 1], "right") - 1).tolist()
     for block in range(first_block, last_block + 1):
         found = dataset.block(shard, block)
-        data = found.decompress(dataset.read_block(found))
+        data = found.decompress(found.read_into(scratch_for([found])))
         with dataset.parsing(shard, f"block {block}"):
             places = {shard.members.index(name): 0 for name in names}
             columns = tar.unpack(data, len(shard.members), places)

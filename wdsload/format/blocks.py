@@ -1,9 +1,11 @@
 """One block of a shard: from its stored bytes to its samples, with each step held against the index."""
 
 import struct
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 import zstandard
 from isal import isal_zlib
 
@@ -42,8 +44,16 @@ class Block(msgspec.Struct, gc=False):
         if block_checksum(stored) != self.checksum:
             raise self.dataset.damaged(self.shard.path, f"block {self.number} fails its checksum")
 
+    def read_into(self, room: memoryview) -> memoryview:
+        """Its stored bytes, checked, in the start of a buffer."""
+        shard, stored = self.shard, room[: self.stored_bytes]
+        self.dataset.store.read_into(
+            shard.path, shard.size_bytes, shard.checksum, self.offset_bytes, stored, self.check
+        )
+        return stored
+
     def decompress(self, stored: Buffer) -> bytes:
-        """The tar bytes, from stored bytes that have been checked."""
+        """The tar bytes, from stored bytes that have been checked. Writable ones get used up."""
         try:
             data = self.dataset.codec.decompress(stored, self.decoded_bytes)
         except PARSE_ERRORS as error:
@@ -52,18 +62,16 @@ class Block(msgspec.Struct, gc=False):
             raise self.unreadable("it has another size than the index says")
         return data
 
-    def decompress_into(self, stored: memoryview | None, room: memoryview) -> None:
-        """The same, into the start of a buffer. Stored bytes get used up; given none, it reads them."""
-        dataset, size_bytes = self.dataset, self.decoded_bytes
-        if size_bytes > len(room):
-            raise self.unreadable("it is larger than the manifest's longest sample allows")
+    def decompress_into(self, room: memoryview, stored: memoryview | None, scratch: memoryview) -> None:
+        """The same, into a buffer of that size. Given no stored bytes, it reads them."""
+        codec = self.dataset.codec
         if stored is None:
-            if dataset.content.compression == "none" and self.stored_bytes == size_bytes:
-                dataset.read_block(self, room[:size_bytes])
+            if codec.stores_as_is and self.stored_bytes == len(room):
+                self.read_into(room)
                 return
-            stored = dataset.read_block(self)
+            stored = self.read_into(scratch)
         try:
-            dataset.codec.decompress_into(stored, room[:size_bytes])
+            codec.decompress_into(stored, room)
         except PARSE_ERRORS as error:
             raise self.unreadable(error) from None
 
@@ -80,3 +88,8 @@ class Block(msgspec.Struct, gc=False):
 
     def unreadable(self, cause: object) -> DataError:
         return self.dataset.damaged(self.shard.path, f"block {self.number} cannot be read: {cause}")
+
+
+def scratch_for(blocks: Iterable[Block]) -> memoryview:
+    """Room for the stored bytes of any one of them. It takes memory only once it is used."""
+    return np.empty(max([block.stored_bytes for block in blocks]), np.uint8).data

@@ -25,6 +25,7 @@ class Codec:
     suffix = ".tar"
     opening = b""
     needs_crc = False
+    stores_as_is = True
 
     def compress(self, block: Buffer, sections: Sequence[int] = ()) -> bytes:
         """`sections` are the offsets at which a block of numeric data changes its statistics."""
@@ -35,11 +36,11 @@ class Codec:
         return END_OF_ARCHIVE
 
     def decompress(self, stored: Buffer, decoded_bytes: int) -> bytes:
-        """Decode a block whose checksum has been verified. Bytes after its end are ignored."""
+        """Decode a block whose checksum has been verified. It may write on `stored`, and ignores bytes past the end."""
         return bytes(stored[:decoded_bytes])
 
     def decompress_into(self, stored: memoryview, room: memoryview) -> None:
-        """The same, into a buffer of the block's size. It may write on `stored`."""
+        """The same, into a buffer of the block's size."""
         np.frombuffer(room, np.uint8)[:] = np.frombuffer(stored, np.uint8, len(room))  # NumPy lets go of the GIL.
 
 
@@ -49,6 +50,7 @@ class Gzip(Codec):
     suffix = ".tar.gz"
     opening = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
     needs_crc = True
+    stores_as_is = False
 
     def compress(self, block: Buffer, sections: Sequence[int] = ()) -> bytes:
         deflate = zlib.compressobj(1, wbits=-15)
@@ -88,6 +90,7 @@ class Zstd(Codec):
     """One checksummed frame for each block."""
 
     suffix = ".tar.zst"
+    stores_as_is = False
     _contexts = _Contexts()
 
     def compress(self, block: Buffer, sections: Sequence[int] = ()) -> bytes:
@@ -104,7 +107,7 @@ class Zstd(Codec):
         return self.compress(END_OF_ARCHIVE)
 
     def decompress(self, stored: Buffer, decoded_bytes: int) -> bytes:
-        frame = self._frame(memoryview(bytearray(stored)), decoded_bytes)
+        frame = self._frame(memoryview(stored), decoded_bytes)
         return self._contexts.decompressor.decompress(frame, allow_extra_data=True)
 
     def decompress_into(self, stored: memoryview, room: memoryview) -> None:
@@ -114,8 +117,8 @@ class Zstd(Codec):
     def _frame(self, stored: memoryview, decoded_bytes: int) -> memoryview:
         if zstandard.frame_content_size(stored) != decoded_bytes:
             raise ValueError("its frame states another size than the index")
-        # The index's checksum has covered these bytes. Clearing the frame's flag spares a second, slower hash.
-        stored[4] &= ~0x04
+        if not stored.readonly:  # The index's checksum has covered it. Clearing this flag spares a slower hash.
+            stored[4] &= ~0x04
         return stored
 
 

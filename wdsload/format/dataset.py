@@ -133,14 +133,8 @@ class Dataset:
         count = table.sample_starts.item(number + 1) - table.sample_starts.item(number)
         return Block(self, shard, number, start, stored_bytes, decoded_bytes, count, table.checksums.item(number))
 
-    def read_block(self, block: Block, room: memoryview | None = None) -> memoryview:
-        """A block's stored bytes, checked: in `room`, or else in a buffer of their own."""
-        shard, room = block.shard, room or np.empty(block.stored_bytes, np.uint8).data
-        self.store.read_into(shard.path, shard.size_bytes, shard.checksum, block.offset_bytes, room, block.check)
-        return room
-
     def read_blocks(self, blocks: Sequence[Block], keep: Callable[[int, Buffer], None]) -> None:
-        """The same for adjacent blocks of a shard, in one read. `keep` gets each one's place and bytes."""
+        """Adjacent blocks of a shard in one read, checked. `keep` gets each one's place and bytes."""
 
         def accept(at: int, stored: Buffer) -> None:
             blocks[at].check(stored)

@@ -27,6 +27,22 @@ Payloads = Array | Sequence[bytes]
 """One member of many samples: a [samples, bytes] uint8 array, or a list where the sizes differ."""
 
 
+class _Extents(dict[bytes, tuple[int, int]]):
+    """From a header's size field to where the payload stops and where the member does. Parsing takes far longer."""
+
+    def __missing__(self, field: bytes) -> tuple[int, int]:
+        if not field:
+            raise ValueError("it ends inside a sample")
+        if len(self) > 1 << 14:
+            self.clear()
+        size = abs(int(field, 8))
+        self[field] = extent = RECORD_BYTES + size, member_bytes(size)
+        return extent
+
+
+_EXTENTS = _Extents()
+
+
 def key_after(first_key: str, distance: int) -> str:
     """The key of the sample `distance` places after the one with `first_key`."""
     return first_key[:-KEY_DIGITS] + str(int(first_key[-KEY_DIGITS:]) + distance).zfill(KEY_DIGITS)
@@ -85,17 +101,17 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int], *, copy: bo
     `skips` maps the places of the wanted members in a sample to the leading bytes to leave out. Small payloads are
     quicker to copy, and large ones to view.
     """
-    starts, stops = payload_spans(block)
-    if len(starts) % num_members:
-        raise ValueError("it ends inside a sample")
-    source = block if copy else memoryview(block)
-    return [
-        [
-            source[start + skip : stop]
-            for start, stop in zip(starts[at::num_members], stops[at::num_members], strict=True)
-        ]
-        for at, skip in skips.items()
-    ]
+    source, position, end = block if copy else memoryview(block), 0, len(block)
+    columns: dict[int, list[Any]] = {at: [] for at in skips}
+    members = [(columns.get(at, []).append, RECORD_BYTES + skips.get(at, end)) for at in range(num_members)]
+    while position < end:
+        for append, start in members:
+            stop, size_bytes = _EXTENTS[block[position + 124 : position + 135]]
+            append(source[position + start : position + stop])
+            position += size_bytes
+    if position != end:
+        raise ValueError("it ends inside a member")
+    return list(columns.values())
 
 
 def first_sizes(buffer: Array, starts: Array, ends: Array, counts: Array, sample_bytes: Array) -> Array:
@@ -117,13 +133,10 @@ def payload_spans(block: bytes) -> tuple[list[int], list[int]]:
     """Where the payload of each member starts, and where it stops."""
     starts, stops, position, end = [], [], 0, len(block)
     while position < end:
-        size = abs(int(block[position + 124 : position + 135], 8))
-        position += RECORD_BYTES
-        starts.append(position)
-        stops.append(position + size)
-        position += size + -size % RECORD_BYTES
-    if position != end:
-        raise ValueError("it ends inside a member")
+        stop, size_bytes = _EXTENTS[block[position + 124 : position + 135]]
+        starts.append(position + RECORD_BYTES)
+        stops.append(position + stop)
+        position += size_bytes
     return starts, stops
 
 

@@ -70,7 +70,7 @@ class LocalStore(Store):
     def read_into(
         self, path: str, file_bytes: int, identity: str, start: int, room: memoryview, check: Callable[[Buffer], None]
     ) -> None:
-        file = self._file(path, file_bytes)
+        file = self._files.get(path) or self._file(path, file_bytes)
         try:
             count = os.preadv(file.number, (room,), start)
         except OSError as error:
@@ -78,7 +78,8 @@ class LocalStore(Store):
         self.access.traffic.bytes_fetched += count
         if count < len(room):
             self._check_size(path, os.fstat(file.number).st_size, file_bytes)
-        check(room[:count])
+            room = room[:count]
+        check(room)
 
     def _file(self, path: str, file_bytes: int) -> _Descriptor:
         if file := self._files.get(path):
