@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,9 +32,10 @@ Delivery = tuple[Batch | None, Callable[[int], Cursor], Tally, int]
 """One step: its batch, its bundle's cursors and tally, and its number in those. A rank may have no single sample."""
 
 
+@contextlib.contextmanager
 def deliver(
     planner: Planner, catalog: Catalog, blend: Blend, steps: Iterator[Steps[Cursor]], sharers: int
-) -> Generator[Delivery, None, None]:
+) -> Iterator[Iterator[Delivery]]:
     """The batch of each step. `sharers` counts the ranks and workers that share the stream. It closes the catalog."""
     heap.keep_freed_memory()
     options = catalog.options
@@ -48,12 +49,12 @@ def deliver(
         if options.device is None:
             make = tensor_maker("numpy" if catalog.content.kind == "foreign" else options.tensors)
             cut = functools.partial(_batches if options.batched else _samples, catalog, make)
-            yield from run_ahead(pool, _deliveries(read, cut), count, SLOW_STEP_S)
+            yield run_ahead(pool, _deliveries(read, cut), count, SLOW_STEP_S)
             return
         feeder = Feeder(open_link(options.device), count)
         sending = _deliveries(read, lambda bundle, _: feeder.send(bundle.batches(np.asarray)))
-        for sent, cursor_after, tally, step in run_ahead(pool, sending, count, SLOW_STEP_S):
-            yield feeder.receive(sent), cursor_after, tally, step
+        sent = run_ahead(pool, sending, count, SLOW_STEP_S)
+        yield ((feeder.receive(batch), after, tally, step) for batch, after, tally, step in sent)
     finally:
         catalog.close()  # Ends any read that the pool's thread is waiting for.
         (wait_until_idle if catalog.remote and os.getpid() == pid else shut_down)(pool)

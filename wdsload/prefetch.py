@@ -18,7 +18,7 @@ from wdsload.shelves import Shelf
 from wdsload.threads import available_cores, shut_down
 
 MAX_DECODE_THREADS = 4
-TASK_BYTES = 4 << 20
+TASK_BYTES = 2 << 20
 DECODED_AHEAD_BYTES = 20 << 20
 
 _Load = tuple[Block, Download | None]

@@ -100,6 +100,8 @@ class ArenaShelf:
         self._item_bytes = item_bytes
         self._slot_bytes, self._margin_bytes = slot_bytes, margin_bytes + -margin_bytes % mmap.PAGESIZE
         self._free: list[int] = []
+        self._shapes: dict[int, object] = {}
+        """For a slot of full windows, all that its layout follows from. The next such block mostly has the same."""
         self._view = memoryview(b"")
         self._layouts = np.empty((0, _MOST_SAMPLES, tokens.LAYOUT_FIELDS), np.int64)
         self._grow(num_slots)
@@ -121,10 +123,15 @@ class ArenaShelf:
 
     def admit(self, blocks: list[Block], filled: list[int]) -> list[int]:
         alike: dict[_Form, list[tuple[Block, int]]] = {}
+        id_types_at = self._margin_bytes + tokens.ID_TYPE_AT
         for block, room in zip(blocks, filled, strict=True):
             shard = block.shard
             is_full = block.dataset.content.pack == "concat" and block.number < shard.num_blocks - 1
-            alike.setdefault((shard.members, is_full), []).append((block, room))
+            id_type = self._view[id_types_at + room * self._slot_bytes]
+            shape = (shard.members, shard.max_length, block.num_samples, block.decoded_bytes, id_type)
+            if not is_full or self._shapes.get(room) != shape:
+                self._shapes[room] = shape if is_full else None
+                alike.setdefault((shard.members, is_full), []).append((block, room))
         for form, group in alike.items():
             try:
                 self._locate(form, group)

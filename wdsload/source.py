@@ -105,7 +105,8 @@ class BatchSource:
             start = None if epoch is None else plan.seek(place.cursor, epoch)
             rows = plan.step_at(step, start, singles=not self.options.batched)
             steps = Steps.listed([(rows, place.cursor)])
-            ((batch, *_),) = deliver(self.planner, catalog, place.blend, iter([steps]), 1)
+            with deliver(self.planner, catalog, place.blend, iter([steps]), 1) as deliveries:
+                ((batch, *_),) = deliveries
         assert batch is not None
         return batch
 
@@ -158,8 +159,7 @@ class BatchSource:
             if worker:
                 steps = self._own_steps(steps, bookmark.worker_skip, stride)
             stack.callback(self._leave, token)
-            deliveries = deliver(self.planner, catalog, blend, steps, rank.world_size * stride)
-            stack.enter_context(contextlib.closing(deliveries))
+            deliveries = stack.enter_context(deliver(self.planner, catalog, blend, steps, rank.world_size * stride))
             if stages is None:
                 items = counted(deliveries)
             elif one_to_one:

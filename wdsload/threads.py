@@ -58,12 +58,15 @@ def map_ahead(
             future.cancel()
 
 
-def run_ahead(pool: Executor, items: Iterator[Item], count: int, slow_s: float) -> Generator[Item, None, None]:
+def run_ahead(pool: Executor, items: Iterator[Item], count: int, slow_s: float) -> Iterator[Item]:
     """`items`, made `count` at a time on the pool while each is used for more than `slow_s`, and else on demand.
 
     Beside a training step, the pool's work is hidden. Beside a quicker consumer, it would only contend for the GIL.
     """
+    return itertools.chain.from_iterable(_groups_ahead(pool, items, count, slow_s))
 
+
+def _groups_ahead(pool: Executor, items: Iterator[Item], count: int, slow_s: float) -> Iterator[Iterable[Item]]:
     def make(group: list[Item]) -> None:
         for item in itertools.islice(items, count):
             group.append(item)  # One by one, so that those before an error are kept.
@@ -82,18 +85,19 @@ def run_ahead(pool: Executor, items: Iterator[Item], count: int, slow_s: float) 
                 step_s = (yield from _timed(iter(ready))) or 0.0
             ready = coming
             if making.exception() or len(ready) < count:
-                yield from ready
-                return making.result()
-        yield from ready
-    return None
+                yield ready
+                making.result()
+                return
+        yield ready
 
 
-def _timed(items: Iterator[Item]) -> Generator[Item, None, float | None]:
+def _timed(items: Iterator[Item]) -> Generator[Iterable[Item], None, float | None]:
     """Returns the seconds that the consumer spent on the first item, or None if there was none."""
     if not (first := list(itertools.islice(items, 1))):
         return None
     started = time.perf_counter()
-    yield first.pop()
+    yield first
     step_s = time.perf_counter() - started
-    yield from items
+    first.clear()
+    yield items
     return step_s

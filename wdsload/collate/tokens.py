@@ -1,6 +1,7 @@
 """Batches of windows and of documents."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -61,15 +62,18 @@ class TokenBundle:
         self._squeeze = not options.batched
 
     def batches(self, make: Maker) -> Iterator[Batch]:
+        return itertools.chain.from_iterable(self._sheets(make))
+
+    def _sheets(self, make: Maker) -> Iterator[Iterable[Batch]]:
         num_steps = len(self._edges) - 1
         for first in range(0, num_steps, self._at_once):
             stop = min(first + self._at_once, num_steps)
             if self._edges[first] == self._edges[stop]:
                 continue
             if self._at_once > 1 or self._squeeze:
-                yield from split(self._cut(first, stop), stop - first, make, squeeze=self._squeeze)
+                yield split(self._cut(first, stop), stop - first, make, squeeze=self._squeeze)
             else:
-                yield to_tensors(self._cut(first, stop), make)
+                yield [to_tensors(self._cut(first, stop), make)]
 
     def _cut(self, first: int, stop: int) -> Batch:
         """The batches of some steps of one shape, end to end."""

@@ -22,6 +22,8 @@ Row = tuple[bytes, bytes | None, bytes | None, Any]
 LENGTH, IDS_AT, STARTS_AT, TARGETS_AT = range(LAYOUT_FIELDS := 4)
 """The layout of a sample that stays in its block: its number of tokens, and where its members' values start."""
 ABSENT = 0
+ID_TYPE_AT = tar.RECORD_BYTES + npy.ITEM_SIZE_AT
+"""In a block, the digit that gives the bytes of an id."""
 _FIELDS = {TOKENS: IDS_AT, STARTS: STARTS_AT, TARGETS: TARGETS_AT}
 
 
@@ -84,7 +86,7 @@ def decode(block: bytes, shard: Shard, content: Content, wanted: Wanted) -> list
 
 def convert_ids(payloads: Sequence[bytes], block: bytes, item_bytes: int) -> Sequence[bytes]:
     """The block's `tokens.npy` payloads with `item_bytes` for each id. A block's ids all have one type."""
-    stored_bytes = block[tar.RECORD_BYTES + npy.ITEM_SIZE_AT] - ord("0")
+    stored_bytes = block[ID_TYPE_AT] - ord("0")
     if stored_bytes not in (2, item_bytes) or any(size % stored_bytes for size in set(map(len, payloads))):
         raise ValueError("its ids are not of the manifest's type")
     if stored_bytes == item_bytes:
@@ -103,7 +105,7 @@ def locate(buffer: Array, blocks: Array, members: tuple[str, ...], item_bytes: i
     `blocks` has four rows: each block's start, size and number of samples, and the longest sample of its shard.
     """
     starts, sizes, counts, longest = blocks
-    if (buffer[starts + (tar.RECORD_BYTES + npy.ITEM_SIZE_AT)] != ord("0") + item_bytes).any():
+    if (buffer[starts + ID_TYPE_AT] != ord("0") + item_bytes).any():
         raise ValueError("its ids are not of the manifest's type")
     lengths = limits = longest.repeat(counts)
     if not is_full:
