@@ -12,7 +12,7 @@ from wdsload.collate.rows import PART, SAMPLE_ID, SOURCE_ID, Batch, Listed, Make
 from wdsload.collate.spans import Spans, close_rows, margin_bytes, with_margins
 from wdsload.collate.tensors import as_dicts, working_types
 from wdsload.format.manifest import Content
-from wdsload.format.qa import NO_PAGE_ID, StoredPage, usable_id
+from wdsload.format.qa import NO_PAGE_ID, StoredPage, usable_ids
 from wdsload.format.tokens import IDS_AT, LAYOUT_FIELDS, LENGTH
 from wdsload.options import Options
 
@@ -53,8 +53,8 @@ class PairBundle:
         steps = list(itertools.starmap(slice, itertools.pairwise(self._edges)))
         columns: dict[str, Iterator[Any]] = {name: map(texts.__getitem__, steps) for name, texts in self._texts.items()}
         for name, side in zip(SIDES, self._sides, strict=False):
-            columns[f"{name}_input_ids"] = map(make, side.ids())
-            columns[f"{name}_attention_mask"] = map(make, side.masks())
+            # Both keys draw from one iterator, in turn.
+            columns[f"{name}_input_ids"] = columns[f"{name}_attention_mask"] = map(make, side.ids_and_masks())
         for name, values in self._row_keys.items():
             columns[name] = map(make, map(values.__getitem__, steps))
         return itertools.compress(as_dicts(columns), [step.start < step.stop for step in steps])
@@ -79,29 +79,30 @@ class _Side:
         self.counts = np.stack([lengths, widths.repeat(seats.sizes), stored - lengths])
         """For the tally: real, padded and cut tokens."""
 
-    def ids(self) -> Iterator[Array]:
-        for steps, rows, width in self._sheets():
-            sheet = self._spans.ids(self._ids_at[rows], width)
-            if self._closing_ids is not None:
-                close_rows(sheet, self._closing_ids[rows])
-            if not 0 <= self._pad_id < 1 << 8 * sheet.itemsize:
-                sheet = sheet.astype(self._types.ids)
-            self._gaps.fill(rows, max(self._gaps.longest[steps.start : steps.stop]), (sheet, self._pad_id))
-            yield from self._cut(sheet, steps, sheet.dtype if self._narrow else self._types.ids)
-
-    def masks(self) -> Iterator[Array]:
-        for steps, rows, width in self._sheets():
-            yield from self._cut(self._gaps.mask(rows, width, np.dtype(bool)), steps, self._types.mask)
-
-    def _sheets(self) -> Iterator[tuple[range, slice, int]]:
-        every = range(len(self._columns))
+    def ids_and_masks(self) -> Iterator[Array]:
+        """The first step's ids, its mask, the second step's ids, and so on."""
+        edges, every = self._edges, range(len(self._columns))
         for first in every[:: self._at_once]:
-            steps = every[first : first + self._at_once]
-            yield steps, slice(self._edges[first], self._edges[steps.stop]), self._gaps.widths[first]
+            steps, top = every[first : first + self._at_once], edges[first]
+            ids, mask = self._sheet(slice(top, edges[steps.stop]), self._gaps.widths[first])
+            id_type = ids.dtype if self._narrow else self._types.ids
+            for at in steps:
+                part = slice(edges[at] - top, edges[at + 1] - top), self._columns[at]
+                yield ids[part].astype(id_type)
+                yield mask[part].astype(self._types.mask)
 
-    def _cut(self, sheet: Array, steps: range, dtype: np.dtype[Any]) -> list[Array]:
-        edges, top = self._edges, self._edges[steps.start]
-        return [sheet[edges[at] - top : edges[at + 1] - top, self._columns[at]].astype(dtype) for at in steps]
+    def _sheet(self, rows: slice, width: int) -> tuple[Array, Array]:
+        ids = self._spans.ids(self._ids_at[rows], width)
+        if self._closing_ids is not None:
+            close_rows(ids, self._closing_ids[rows])
+        if not 0 <= self._pad_id < 1 << 8 * ids.itemsize:
+            ids = ids.astype(self._types.ids)
+        mask = self._gaps.mask(rows, width, ids.dtype)
+        # On short, narrow rows, three passes over everything are quicker than one that picks out the padding.
+        ids ^= self._pad_id
+        ids *= mask
+        ids ^= self._pad_id
+        return ids, mask
 
 
 def _every_pair(rows: Rows) -> Rows:
@@ -126,7 +127,7 @@ def _spans(pages: Sequence[StoredPage], item_bytes: int, options: Options) -> tu
 
 def unique_ids(repeated_ids: Sequence[Array], pages: Listed, source_ids: Array) -> Array:
     """The ids that are unique int64. `repeated_ids` holds the others, sorted, for each source or for all at once."""
-    ids: Array = np.array([usable_id(page.id) for page in pages.samples], np.int64)[pages.of_row]
+    ids: Array = usable_ids([page.id for page in pages.samples])[pages.of_row]
     for source, at in groups(source_ids) if len(repeated_ids) > 1 else [(0, slice(None))]:
         if len(repeated := repeated_ids[source]):
             ids[at] = np.where(among(ids[at], repeated), NO_PAGE_ID, ids[at])

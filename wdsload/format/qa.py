@@ -55,8 +55,10 @@ class StoredPage(msgspec.Struct, gc=False):
 _decode_page = msgspec.msgpack.Decoder(StoredPage).decode
 
 
-def usable_id(page_id: int | str | None) -> int:
-    return page_id if isinstance(page_id, int) and LOWEST_PAGE_ID <= page_id < 1 << 63 else NO_PAGE_ID
+def usable_ids(page_ids: Sequence[int | str | None]) -> Array:
+    """As int64, with NO_PAGE_ID for those that cannot serve."""
+    usable = [each if isinstance(each, int) and LOWEST_PAGE_ID <= each < 1 << 63 else NO_PAGE_ID for each in page_ids]
+    return np.array(usable, np.int64)
 
 
 def encode(pages: Sequence[Page], language: str | None, runs: Runs | None) -> Samples:
@@ -68,7 +70,7 @@ def encode(pages: Sequence[Page], language: str | None, runs: Runs | None) -> Sa
     ]
     columns = {
         "num_rows": num_rows,
-        "page_id": np.array([usable_id(page.id) for page in pages], np.int64),
+        "page_id": usable_ids([page.id for page in pages]),
         "domain": np.array([_domain_hash(page.domain) for page in pages], np.uint64),
     }
     if runs is None:

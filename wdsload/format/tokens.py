@@ -1,6 +1,7 @@
 """Windows and documents: `KEY.tokens.npy`, with optional bit masks of document starts and of targets."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,7 +88,7 @@ def decode(block: bytes, shard: Shard, content: Content, wanted: Wanted) -> list
 def convert_ids(payloads: Sequence[bytes], block: bytes, item_bytes: int) -> Sequence[bytes]:
     """The block's `tokens.npy` payloads with `item_bytes` for each id. A block's ids all have one type."""
     stored_bytes = block[ID_TYPE_AT] - ord("0")
-    if stored_bytes not in (2, item_bytes) or any(size % stored_bytes for size in set(map(len, payloads))):
+    if stored_bytes not in (2, item_bytes) or math.gcd(*map(len, payloads)) % stored_bytes:
         raise ValueError("its ids are not of the manifest's type")
     if stored_bytes == item_bytes:
         return payloads
