@@ -46,12 +46,10 @@ def split(batch: Batch, count: int, make: Maker, *, squeeze: bool) -> Iterator[B
     """`count` equal parts of a batch, as tensors. With `squeeze`, each is one row without its first dimension."""
     columns: dict[str, Iterable[Any]] = {}
     for key, array in batch.items():
-        if not squeeze or array.ndim > 1:
-            columns[key] = map(make, array if squeeze else array.reshape(count, -1, *array.shape[1:]))
-        elif make is np.asarray:  # Plain iteration would give scalars.
-            columns[key] = np.nditer(array, op_flags=[["readwrite"]])
-        else:
-            columns[key] = make(array).unbind()
+        parts: Iterable[Any] = array if squeeze else array.reshape(count, -1, *array.shape[1:])
+        if squeeze and array.ndim == 1:  # Plain iteration would give scalars.
+            parts = np.nditer(array, op_flags=[["readwrite"]])
+        columns[key] = map(make, parts)
     return as_dicts(columns)
 
 
