@@ -55,8 +55,8 @@ class Downloads:
 
     @property
     def wants_more(self) -> bool:
-        """Whether knowing more of the order would let it join more requests."""
-        return self._known_bytes < 1.5 * self._limit_bytes
+        """Whether knowing more of the order would save requests. Joining further ahead only breaks up later runs."""
+        return self._known_bytes < 1.25 * self._limit_bytes
 
     def expect(self, block_id: int, block: Block) -> Download:
         """Blocks must be expected in order of need. Neighbours have consecutive ids."""
