@@ -216,6 +216,15 @@ def test_imported_rows_match_records_empty_and_cut_ones_allowed_for(tmp_path, cl
     assert_top_ids_are_the_targets(wdsload.load(tmp_path / "out", 4))
 
 
+def test_a_few_positions_are_no_evidence_of_a_shift(tmp_path):
+    wdsgen.write_docs([[5, 6, 7, 8]], tmp_path / "docs", vocab_size=10)
+    logits = torch.zeros(1, 4, 10)
+    logits[0, [0, 1], [7, 8]] = 2  # What a poor teacher does by chance.
+    torch.save(logits, tmp_path / "logits.pt")
+    wdsgen.write_teacher(tmp_path / "docs", tmp_path / "out", logits=tmp_path / "logits.pt", top_k=1)
+    assert wdsload.load(tmp_path / "out", 1).batch_at(0)["teacher_ids"][0, :2, 0].tolist() == [7, 8]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -18,6 +18,8 @@ POSITIONS = 64
 MAX_CANDIDATES = 50_000
 PLAIN_GAIN_NATS = 1.0
 PLAIN_SIGMAS = 6.0
+LEAST_SPREAD_NATS = 1.0
+"""A few positions can agree by chance, so their own spread proves nothing."""
 _LOWEST = -30.0
 
 
@@ -55,7 +57,8 @@ def _shift_scores(teacher: FileTeacher, probes: Sequence[Sample]) -> dict[int, A
 
 def _is_plainly_better(other: Array, own: Array) -> bool:
     gains = other - own
-    return bool(gains.mean() > max(PLAIN_GAIN_NATS, PLAIN_SIGMAS * gains.std() / np.sqrt(len(gains))))
+    spread = max(gains.std(), LEAST_SPREAD_NATS)
+    return bool(gains.mean() > max(PLAIN_GAIN_NATS, PLAIN_SIGMAS * spread / np.sqrt(len(gains))))
 
 
 def _check_padding_side(teacher: FileTeacher, probes: Sequence[Sample]) -> None:
