@@ -20,6 +20,12 @@ def _plain_environment(monkeypatch):
 
 
 @pytest.fixture
+def no_outside_proxy(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
 def small_blocks(monkeypatch):
     """Blocks of a few samples, so that tiny datasets have many blocks and lanes."""
     monkeypatch.setattr(wdsgen.output.shards, "BLOCK_BYTES", 6 << 10)

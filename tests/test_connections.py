@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import os
 import shutil
 import ssl
 import subprocess
@@ -14,13 +13,9 @@ import servers
 import wdsload
 from wdsload.storage import Access, open_store
 
+pytestmark = pytest.mark.usefixtures("no_outside_proxy")
+
 OK = b"HTTP/1.1 200 OK\r\n"
-
-
-@pytest.fixture(autouse=True)
-def _no_outside_proxy(monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
 
 
 @pytest.fixture

@@ -26,13 +26,13 @@ import wdsload
 from wdsload.storage import Access, open_store, redact
 from wdsload.storage.retry import TransientError, persist
 
+pytestmark = pytest.mark.usefixtures("no_outside_proxy")
+
 SECRET = "s3cr3t-value"
 
 
 @pytest.fixture(autouse=True)
-def _no_outside_proxy(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
+def _own_temporary_folder(monkeypatch, tmp_path):
     multiprocessing.util.get_temp_dir()  # Below tmp_path, the names of its sockets could be too long.
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
