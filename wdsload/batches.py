@@ -48,8 +48,9 @@ def deliver(
         count = max(1, min(MAX_STEPS_AHEAD, AHEAD_BYTES // planner.most_batch_bytes()))
         if options.device is None:
             make = tensor_maker("numpy" if catalog.content.kind == "foreign" else options.tensors)
-            cut = functools.partial(_batches if options.batched else _samples, catalog, make)
-            yield run_ahead(pool, _deliveries(read, cut), count, SLOW_STEP_S)
+            singles = functools.partial(_samples, catalog, make)
+            cutting = _deliveries(read, (lambda bundle, _: bundle.batches(make)) if options.batched else singles)
+            yield run_ahead(pool, cutting, count, SLOW_STEP_S)
             return
         feeder = Feeder(open_link(options.device), count)
         sending = _deliveries(read, lambda bundle, _: feeder.send(bundle.batches(np.asarray)))
@@ -70,10 +71,6 @@ def _deliveries(read: Iterator[Read], cut: Callable[[Bundle, Rows], Iterator[Any
         zip(cut(bundle, rows), itertools.repeat(cursor_after), itertools.repeat(bundle.tally), itertools.count())
         for bundle, rows, cursor_after in read
     )
-
-
-def _batches(catalog: Catalog, make: Maker, bundle: Bundle, rows: Rows) -> Iterator[Batch]:
-    return bundle.batches(make)
 
 
 def _samples(catalog: Catalog, make: Maker, bundle: Bundle, rows: Rows) -> Iterator[Batch | None]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from wdsload.arrays import Array, groups, offsets
 from wdsload.errors import OptionError
+from wdsload.format.blocks import Block
 from wdsload.format.dataset import Dataset, IndexCache
 from wdsload.format.manifest import Content, Shard
 from wdsload.format.tokens import STARTS, last_window_length
@@ -18,6 +19,8 @@ from wdsload.storage.local import open_files_allowed
 
 UNNAMED_SOURCE = "default"
 MAX_REQUESTS = 64
+BLOCK_BITS = 24
+"""A block's id is its shard's number, shifted by this, plus its own."""
 
 
 class Catalog:
@@ -57,6 +60,12 @@ class Catalog:
         return any(dataset.store.remote for dataset in self.datasets)
 
     @property
+    def has_one_id_type(self) -> bool:
+        """Whether every block stores its ids in the type of `content`. Those of early blocks may be narrower."""
+        item_bytes = np.dtype(self.content.dtype).itemsize
+        return all(shard.narrowest_id_bytes == item_bytes for shard in self.shards)
+
+    @property
     def window_widths(self) -> list[int]:
         """The width of `input_ids` for each dataset. Only windows have one."""
         if self.content.kind != "windows":
@@ -65,6 +74,10 @@ class Catalog:
 
     def dataset(self, shard: int) -> Dataset:
         return self.datasets[self.owners[shard]]
+
+    def block(self, block_id: int) -> Block:
+        shard, number = divmod(block_id, 1 << BLOCK_BITS)
+        return self.dataset(shard).block(self.shards[shard], number)
 
     def counts(self, name: str) -> Array:
         """One number of the manifest, for each shard."""

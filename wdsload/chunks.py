@@ -6,16 +6,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wdsload.arrays import Array, among, distinct, offsets, runs
-from wdsload.catalog import Catalog
+from wdsload.catalog import BLOCK_BITS, Catalog
 from wdsload.collate.rows import FIELDS, PART, SAMPLE, SAMPLE_ID, SHARD, SOURCE_ID
 from wdsload.order.permutation import hashes
 from wdsload.order.plan import Cursor
 from wdsload.order.sources import Locator
 from wdsload.order.steps import Steps
 
-BLOCK_BITS = 24
-"""A block's id is its shard's number, shifted by this, plus its own."""
 _FEW_BLOCKS = 32
+"""So few are decoded sooner than a second chunk is planned."""
 
 
 @dataclass

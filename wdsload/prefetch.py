@@ -10,7 +10,6 @@ from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 
 from wdsload.catalog import Catalog
-from wdsload.chunks import BLOCK_BITS
 from wdsload.crew import Crew
 from wdsload.downloads import Download, Downloads
 from wdsload.format.blocks import Block
@@ -46,23 +45,26 @@ class Prefetcher:
     def wants_more(self) -> bool:
         return self._downloads is not None and self._downloads.wants_more
 
-    def reach(self) -> int:
+    @property
+    def num_begun(self) -> int:
         """How many blocks can be taken without waiting for the network, or for more decoding than is under way."""
-        if not (self._tasks or self._blocks or self._downloads):
-            self._decode_here()
-        return self._num_begun
+        return len(self._blocks) + sum([len(task.loads) for task in self._tasks])
 
     def expect(self, block_ids: Iterable[int]) -> None:
         catalog, downloads = self._catalog, self._downloads
         for block_id in block_ids:
-            shard, number = divmod(block_id, 1 << BLOCK_BITS)
-            block = catalog.dataset(shard).block(catalog.shards[shard], number)
+            block = catalog.block(block_id)
             self._waiting.append((block, downloads.expect(block_id, block) if downloads else None))
+
+    def begin(self) -> None:
+        """See that some blocks from a disk are begun, so that a bundle can take more than its first step's."""
+        if not (self.num_begun or self._downloads):
+            self._decode_here()
 
     def take(self, count: int) -> list[int]:
         """The next blocks, as the shelf knows them."""
         while len(self._blocks) < count:
-            if self._num_begun < count:
+            if self.num_begun < count:
                 self.start()
             if not self._tasks:
                 self._decode_here()
@@ -89,10 +91,6 @@ class Prefetcher:
         if self._downloads:
             self._downloads.close()
         shut_down(self._decoders)
-
-    @property
-    def _num_begun(self) -> int:
-        return len(self._blocks) + sum([len(task.loads) for task in self._tasks])
 
     def _decode_here(self) -> None:
         """With nothing under way, wait for the next block, and keep its task: waking a thread would take longer."""

@@ -1,5 +1,6 @@
 """From planned steps to their decoded samples."""
 
+import contextlib
 import functools
 import itertools
 from collections import deque
@@ -11,8 +12,9 @@ import numpy as np
 
 from wdsload.catalog import Catalog
 from wdsload.chunks import Chunk
-from wdsload.collate.rows import Bundle, Rows
+from wdsload.collate.rows import Bundle, Collator, Rows
 from wdsload.collators import COLLATORS
+from wdsload.in_place import can_read_in_place, rows_in_place
 from wdsload.order.plan import Cursor
 from wdsload.prefetch import Prefetcher
 from wdsload.shelves import Shelf, open_shelf
@@ -33,9 +35,24 @@ def read_bundles(
 ) -> Generator[Read, None, None]:
     """Some steps at a time, ready to be cut into batches.
 
-    All background work is set going from here, so none outlives this generator. It closes the catalog.
+    All background work is set going from the generator, so none outlives it. It closes the catalog.
     """
     collate = COLLATORS[catalog.content.kind](catalog)
+    if can_read_in_place(catalog):
+        return _read_in_place(chunks, catalog, collate)
+    return _read_ahead(chunks, catalog, collate, lanes, bytes_per_row)
+
+
+def _read_in_place(chunks: Iterator[Chunk], catalog: Catalog, collate: Collator) -> Generator[Read, None, None]:
+    with contextlib.closing(catalog):
+        for chunk in chunks:
+            rows = rows_in_place(chunk, catalog)
+            yield Read(collate(rows), rows, chunk.cursor_after)
+
+
+def _read_ahead(
+    chunks: Iterator[Chunk], catalog: Catalog, collate: Collator, lanes: int, bytes_per_row: float
+) -> Generator[Read, None, None]:
     bundle_rows = int(min(BUNDLE_ROWS, BUNDLE_BYTES // bytes_per_row))
     shelf = open_shelf(catalog, lanes)
     prefetcher, planner = Prefetcher(catalog, shelf, lanes), ThreadPoolExecutor(1, "wdsload-plan")
@@ -81,7 +98,8 @@ def _gather(
     step = loaded = dropped = 0
     while step < len(edges) - 1:
         start = edges.item(step)
-        at_hand = chunk.loaded_by.searchsorted(loaded + prefetcher.reach(), "right")
+        prefetcher.begin()
+        at_hand = chunk.loaded_by.searchsorted(loaded + prefetcher.num_begun, "right")
         end = max(step + 1, int(min(at_hand, edges.searchsorted(start + bundle_rows, "right") - 1)))
         loads = chunk.loads[loaded : (loaded := chunk.loaded_by[end - 1])]
         for block, decoded in zip(loads, prefetcher.take(len(loads)), strict=True):

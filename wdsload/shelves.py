@@ -11,7 +11,7 @@ from wdsload import heap
 from wdsload.arrays import Array, distinct, ranges
 from wdsload.catalog import Catalog
 from wdsload.collate.rows import Listed
-from wdsload.collate.spans import Spans, margin_bytes
+from wdsload.collate.spans import Spans, cutter, margin_bytes
 from wdsload.format import tar, tokens
 from wdsload.format.blocks import PARSE_ERRORS, Block, scratch_for
 from wdsload.format.codecs import BLOCK_BYTES
@@ -25,7 +25,7 @@ _MOST_SAMPLES = BLOCK_BYTES // (2 * tar.RECORD_BYTES)
 
 Downloaded = list[memoryview | None]
 _Form = tuple[tuple[str, ...], bool]
-"""What some blocks share: the members of a sample, and whether all samples are full windows."""
+"""What some blocks share: the members of a sample, and whether they hold windows over a concatenation."""
 
 
 class Shelf(Protocol):
@@ -51,8 +51,7 @@ def open_shelf(catalog: Catalog, lanes: int) -> Shelf:
     content, options = catalog.content, catalog.options
     wanted = Wanted(content.dtype, starts=options.separates_documents, teacher=content.teacher is not None)
     item_bytes = np.dtype(content.dtype).itemsize
-    is_uniform = all(shard.narrowest_id_bytes == item_bytes for shard in catalog.shards)
-    if is_uniform and not any(dataset.content.teacher for dataset in catalog.datasets):
+    if catalog.has_one_id_type and not any(dataset.content.teacher for dataset in catalog.datasets):
         longest = int(catalog.counts("max_length").max())
         slot_bytes = max(BLOCK_BYTES, tokens.most_sample_bytes(longest, item_bytes))
         if slot_bytes <= (MAX_SLOT_BYTES if content.kind == "windows" else BLOCK_BYTES) and content.kind != "qa":
@@ -126,12 +125,13 @@ class ArenaShelf:
         id_types_at = self._margin_bytes + tokens.ID_TYPE_AT
         for block, room in zip(blocks, filled, strict=True):
             shard = block.shard
-            is_full = block.dataset.content.pack == "concat" and block.number < shard.num_blocks - 1
+            is_concat = block.dataset.content.pack == "concat"
+            is_full = is_concat and block.number < shard.num_blocks - 1
             id_type = self._view[id_types_at + room * self._slot_bytes]
             shape = (shard.members, shard.max_length, block.num_samples, block.decoded_bytes, id_type)
             if not is_full or self._shapes.get(room) != shape:
                 self._shapes[room] = shape if is_full else None
-                alike.setdefault((shard.members, is_full), []).append((block, room))
+                alike.setdefault((shard.members, is_concat), []).append((block, room))
         for form, group in alike.items():
             try:
                 self._locate(form, group)
@@ -143,7 +143,7 @@ class ArenaShelf:
 
     def pick(self, blocks: Array, samples: Array) -> Spans:
         layout = self._layouts.reshape(-1, tokens.LAYOUT_FIELDS).take(blocks * _MOST_SAMPLES + samples, 0)
-        return Spans(self._bytes, layout, self._item_bytes)
+        return Spans(cutter(self._bytes), layout, self._item_bytes)
 
     def release(self, blocks: list[int]) -> None:
         self._free += blocks
@@ -152,7 +152,7 @@ class ArenaShelf:
         facts = np.array([(room, b.decoded_bytes, b.num_samples, b.shard.max_length) for b, room in blocks]).T.copy()
         rooms, counts = facts[0].copy(), facts[2]
         facts[0] = rooms * self._slot_bytes + self._margin_bytes
-        layout = tokens.locate(self._bytes, facts, form[0], self._item_bytes, is_full=form[1])
+        layout = tokens.locate(self._bytes, facts, form[0], self._item_bytes, is_concat=form[1])
         self._layouts.reshape(-1, tokens.LAYOUT_FIELDS)[ranges(rooms * _MOST_SAMPLES, counts)] = layout
 
     def _grow(self, num_slots: int) -> None:

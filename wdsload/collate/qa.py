@@ -121,8 +121,8 @@ def _spans(pages: Sequence[StoredPage], item_bytes: int, options: Options) -> tu
     margin = margin_bytes(lengths.max(initial=0), item_bytes, options)
     layout = np.zeros((len(lengths), LAYOUT_FIELDS), np.int64)
     layout[:, LENGTH], layout[:, IDS_AT] = lengths, offsets(lengths)[:-1] * item_bytes + margin
-    buffer = with_margins([page.ids for page in pages], margin)
-    return Spans(buffer, layout, item_bytes), offsets(list(map(len, nested)))
+    cut = with_margins([page.ids for page in pages], margin)
+    return Spans(cut, layout, item_bytes), offsets(list(map(len, nested)))
 
 
 def unique_ids(repeated_ids: Sequence[Array], pages: Listed, source_ids: Array) -> Array:

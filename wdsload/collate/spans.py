@@ -3,7 +3,8 @@
 A row of the matrix may reach past either end of its run, into arbitrary bytes, which the collator masks.
 """
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,17 @@ from wdsload.options import Options
 
 NO_ID = -1
 
+Cutter = Callable[[Array, int, int], Array]
+"""From byte offsets, a width and the bytes of an item to a [rows, width] copy of what lies there."""
+
+
+def cutter(buffer: Array) -> Cutter:
+    """For bytes with a margin at both ends."""
+    return functools.partial(_rows, buffer)
+
 
 class Spans(NamedTuple):
-    buffer: Array
-    """Bytes, with a margin at both ends."""
+    cut: Cutter
     layout: Array
     """[runs, LAYOUT_FIELDS]"""
     item_bytes: int
@@ -26,16 +34,16 @@ class Spans(NamedTuple):
 
     def ids(self, starts: Array, width: int) -> Array:
         """[rows, width]: a copy of the ids from each of these byte offsets on."""
-        return _rows(self.buffer, starts, width, self.item_bytes)
+        return self.cut(starts, width, self.item_bytes)
 
     def bits(self, starts: Array, firsts: Array, width: int) -> Array:
         """[rows, width] bool: the bits from `firsts` on, which may be negative, of the masks at these byte offsets."""
-        wide = np.unpackbits(_rows(self.buffer, starts + (firsts >> 3), width // 8 + 2, 1), axis=1)
+        wide = np.unpackbits(self.cut(starts + (firsts >> 3), width // 8 + 2, 1), axis=1)
         return _rows(wide.reshape(-1), np.arange(len(wide)) * wide.shape[1] + (firsts & 7), width, 1).view(bool)
 
     def set_bits(self, starts: Array, firsts: Array, width: int) -> tuple[Array, Array]:
         """`bits(...).nonzero()` for sparse masks, which may give a few more columns on either side."""
-        packed = _rows(self.buffer, starts + (firsts >> 3), width // 8 + 2, 1)
+        packed = self.cut(starts + (firsts >> 3), width // 8 + 2, 1)
         filled = np.flatnonzero(packed != 0)
         found = np.flatnonzero(np.unpackbits(packed.take(filled)).view(bool))
         rows, places = np.divmod(filled[found >> 3], packed.shape[1])
@@ -59,9 +67,9 @@ def margin_bytes(longest: int, item_bytes: int, options: Options) -> int:
     return (max(longest, options.max_length or 0) + (options.pad_to_multiple_of or 0) + 8) * item_bytes
 
 
-def with_margins(parts: Sequence[bytes], size_bytes: int) -> Array:
+def with_margins(parts: Sequence[bytes], size_bytes: int) -> Cutter:
     margin = bytes(size_bytes)
-    return np.frombuffer(b"".join([margin, *parts, margin]), np.uint8)
+    return cutter(np.frombuffer(b"".join([margin, *parts, margin]), np.uint8))
 
 
 def joined(listed: Listed, item_bytes: int, widest: int, options: Options) -> Spans:

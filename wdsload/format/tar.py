@@ -114,16 +114,21 @@ def unpack(block: bytes, num_members: int, skips: Mapping[int, int], *, copy: bo
     return list(columns.values())
 
 
+def sizes_at(buffer: Array, headers: Array) -> Array:
+    """The sizes in the headers at these offsets. Seven digits are read, as one word, so each must be under 2 MB."""
+    words = buffer.view("<u8").take((headers >> 3) + _SIZE.stop // 8)
+    sizes: Array = (words.view(np.uint8) & 7).reshape(-1, 8) @ _OCTAL_PLACES
+    return sizes
+
+
 def first_sizes(buffer: Array, starts: Array, ends: Array, counts: Array, sample_bytes: Array) -> Array:
     """The size of each sample's first payload, for blocks in a buffer that hold `counts` samples.
 
-    `sample_bytes[size]` is the size of such a sample. The blocks are walked side by side. Only the last seven digits
-    of a size are read, as one word, so it must be under 2 MB.
+    `sample_bytes[size]` is the size of such a sample. The blocks are walked side by side.
     """
-    words, headers = buffer.view("<u8")[_SIZE.stop // 8 :], starts
-    sizes = np.empty((counts.max(), len(starts)), np.int64)
+    sizes, headers = np.empty((counts.max(), len(starts)), np.int64), starts
     for size in sizes:
-        size[:] = (words.take(headers >> 3).view(np.uint8) & 7).reshape(-1, 8) @ _OCTAL_PLACES
+        size[:] = sizes_at(buffer, headers)
         headers = np.minimum(headers + sample_bytes.take(size, mode="clip"), ends)
     found: Array = sizes.T[np.arange(len(sizes)) < counts[:, None]]
     return found

@@ -25,6 +25,7 @@ LENGTH, IDS_AT, STARTS_AT, TARGETS_AT = range(LAYOUT_FIELDS := 4)
 ABSENT = 0
 ID_TYPE_AT = tar.RECORD_BYTES + npy.ITEM_SIZE_AT
 """In a block, the digit that gives the bytes of an id."""
+_VALUES_AT = tar.RECORD_BYTES + npy.HEADER_BYTES
 _FIELDS = {TOKENS: IDS_AT, STARTS: STARTS_AT, TARGETS: TARGETS_AT}
 
 
@@ -100,22 +101,30 @@ def most_sample_bytes(length: int, item_bytes: int) -> int:
     return sum(_member_bytes(tuple(_FIELDS), length, item_bytes))
 
 
-def locate(buffer: Array, blocks: Array, members: tuple[str, ...], item_bytes: int, *, is_full: bool) -> Array:
-    """[samples, LAYOUT_FIELDS] for blocks in a buffer. In full blocks, all samples are as long as the longest.
+def window_start(shard: Shard, sample: int, item_bytes: int) -> int:
+    """In a block of windows over a concatenation, where the ids of one start."""
+    return _VALUES_AT + (sample and sample * sum(_member_bytes(shard.members, shard.max_length, item_bytes)))
+
+
+def locate(buffer: Array, blocks: Array, members: tuple[str, ...], item_bytes: int, *, is_concat: bool) -> Array:
+    """[samples, LAYOUT_FIELDS] for blocks in a buffer. With `is_concat`, only a block's last sample can be short.
 
     `blocks` has four rows: each block's start, size and number of samples, and the longest sample of its shard.
     """
     starts, sizes, counts, longest = blocks
     if (buffer[starts + ID_TYPE_AT] != ord("0") + item_bytes).any():
         raise ValueError("its ids are not of the manifest's type")
-    lengths = limits = longest.repeat(counts)
-    if not is_full:
+    limits = longest.repeat(counts)
+    if is_concat:
+        last_headers = starts + np.minimum((counts - 1) * sum(_member_bytes(members, longest, item_bytes)), sizes)
+        lengths = limits.copy()
+        lengths[counts.cumsum() - 1] = (tar.sizes_at(buffer, last_headers) - npy.HEADER_BYTES) // item_bytes
+    else:
         sample_bytes = _sample_bytes_by_payload(members, 1 << int(longest.max()).bit_length(), item_bytes)
-        lengths = (
-            tar.first_sizes(buffer, starts, starts + sizes, counts, sample_bytes) - npy.HEADER_BYTES
-        ) // item_bytes
-        if lengths.min() < 1 or (lengths > limits).any():
-            raise ValueError("a sample is empty, or longer than the manifest says")
+        payload_bytes = tar.first_sizes(buffer, starts, starts + sizes, counts, sample_bytes)
+        lengths = (payload_bytes - npy.HEADER_BYTES) // item_bytes
+    if lengths.min() < 1 or (lengths > limits).any():
+        raise ValueError("a sample is empty, or longer than the manifest says")
     member_bytes = _member_bytes(members, lengths, item_bytes)
     edges = offsets(sum(member_bytes))
     block_edges = edges[offsets(counts)]
@@ -123,7 +132,7 @@ def locate(buffer: Array, blocks: Array, members: tuple[str, ...], item_bytes: i
         raise ValueError("it holds other samples than the index says")
     layout = np.full((len(lengths), LAYOUT_FIELDS), ABSENT, np.int64)
     layout[:, LENGTH] = lengths
-    values_at = edges[:-1] + (starts - block_edges[:-1] + (tar.RECORD_BYTES + npy.HEADER_BYTES)).repeat(counts)
+    values_at = edges[:-1] + (starts - block_edges[:-1] + _VALUES_AT).repeat(counts)
     for name, size in zip(members, member_bytes, strict=True):
         layout[:, _FIELDS[name]] = values_at
         values_at += size

@@ -1,5 +1,6 @@
 """Files on a local or mounted file system."""
 
+import contextlib
 import os
 import resource
 import threading
@@ -80,6 +81,11 @@ class LocalStore(Store):
             self._check_size(path, os.fstat(file.number).st_size, file_bytes)
             room = room[:count]
         check(room)
+
+    def announce(self, path: str, file_bytes: int, start: int, stop: int) -> None:
+        file = self._file(path, file_bytes)
+        with contextlib.suppress(AttributeError, OSError):  # Not every system takes it.
+            os.posix_fadvise(file.number, start, stop - start, os.POSIX_FADV_WILLNEED)
 
     def _file(self, path: str, file_bytes: int) -> _Descriptor:
         if file := self._files.get(path):

@@ -135,6 +135,9 @@ class Store(ABC):
         """The same, into a buffer of the part's size."""
         room[:] = self.read_part(path, file_bytes, identity, start, len(room), check)
 
+    def announce(self, path: str, file_bytes: int, start: int, stop: int) -> None:  # noqa: B027
+        """Say that these bytes are about to be read, to a store that can use the hint."""
+
     def _check_size(self, path: str, found_bytes: int, expected_bytes: int) -> None:
         if found_bytes != expected_bytes:
             raise DataError(
