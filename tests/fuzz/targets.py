@@ -28,6 +28,7 @@ from wdsload.storage.connections import Response
 PAGES = [{"id": n, "domain": "a.com", "qa_pairs": [{"question": "q", "answer": "a" * n}] * n} for n in (1, 2, 3)]
 WRITERS = {
     "windows": lambda out: wdsgen.write_tokens(["abcdef", "ghijk"], out, seq_len=4, **SMALL),
+    "in-place": lambda out: wdsgen.write_tokens(["abcdef"], out, seq_len=4, **SMALL),
     "documents": lambda out: wdsgen.write_docs(["abcdef", "g", "hi"], out, **SMALL),
     "qa": lambda out: wdsgen.write_qa(PAGES, out, **SMALL),
 }
