@@ -121,6 +121,16 @@ def test_batches_are_right_while_the_gpu_lags_far_behind_on_changing_streams(tmp
     torch.testing.assert_close(sums, expected, rtol=0, atol=0, check_device=False)
 
 
+def test_a_default_device_changes_nothing(data, tmp_path):
+    model, expected = torch.nn.Embedding(51, 51), list(wdsload.load(data / "docs", 6))
+    wdsgen.write_teacher(data / "docs", tmp_path / "a", model=model, device="cpu", draws=4)
+    with torch.device("meta"):
+        batches = list(wdsload.load(data / "docs", 6, device="cpu"))
+        wdsgen.write_teacher(data / "docs", tmp_path / "b", model=model, device="cpu", draws=4)
+    torch.testing.assert_close(batches, expected, rtol=0, atol=0)
+    assert files_of(tmp_path / "a") == files_of(tmp_path / "b")
+
+
 def test_a_device_that_is_not_there_is_refused_at_load(data):
     with pytest.raises(wdsload.OptionError, match="GPUs"):
         wdsload.load(data / "docs", 4, device="cuda:99")

@@ -27,7 +27,7 @@ class Link:
         self.torch, self.device = require("torch", "torch", "device="), device
 
     def allocate(self, size_bytes: int) -> Any:
-        return self.torch.empty(size_bytes, dtype=self.torch.uint8)
+        return self.torch.empty(size_bytes, dtype=self.torch.uint8, device="cpu")
 
     def copy(self, buffer: Any) -> tuple[Any, Any]:
         """The bytes on the device, and an event that passes once they are there."""
@@ -57,7 +57,7 @@ class CudaLink(Link):
 
     def allocate(self, size_bytes: int) -> Any:
         with self.torch.cuda.device(self.device):  # Or every rank would open a context on the first GPU.
-            return self.torch.empty(size_bytes, dtype=self.torch.uint8, pin_memory=True)
+            return self.torch.empty(size_bytes, dtype=self.torch.uint8, device="cpu", pin_memory=True)
 
     def copy(self, buffer: Any) -> tuple[Any, Any]:
         with self.torch.cuda.stream(self._stream):

@@ -53,7 +53,8 @@ def rows_in_place(chunk: Chunk, catalog: Catalog) -> Rows:
         windows.append((block, ids_at, npy.header(descr, (length,))))
     layout = np.zeros((len(windows), LAYOUT_FIELDS), np.int64)
     layout[:, LENGTH], layout[:, IDS_AT] = lengths, np.arange(1, len(windows) + 1) * _APART_BYTES
-    cut = functools.partial(_cut, windows, max([block.stored_bytes for block in blocks], default=0))
+    before_bytes = max([ids_at for _, ids_at, _ in windows], default=0)
+    cut = functools.partial(_cut, windows, before_bytes, max([block.stored_bytes for block in blocks], default=0))
     return Rows(Spans(cut, layout, item_bytes), chunk.facts, chunk.edges.tolist())
 
 
@@ -63,16 +64,18 @@ def _announce(first: Block, last: Block) -> None:
     first.dataset.store.announce(shard.path, shard.size_bytes, first.offset_bytes, stop)
 
 
-def _cut(windows: list[_Window], most_bytes: int, starts: Array, width: int, item_bytes: int) -> Array:
-    """Each block is read to the place that puts its ids in their row. The rows have room for a block on either side."""
-    row_bytes = 2 * most_bytes + width * item_bytes
-    buffer = np.empty(len(starts) * row_bytes, np.uint8).data
+def _cut(
+    windows: list[_Window], before_bytes: int, after_bytes: int, starts: Array, width: int, item_bytes: int
+) -> Array:
+    """Each block is read to the place that puts its ids in their row. The next overwrites what lies past that row."""
+    row_bytes = before_bytes + width * item_bytes
+    buffer = np.empty(len(starts) * row_bytes + after_bytes, np.uint8).data
     for row, start in enumerate(starts.tolist()):
         negated, padding_bytes = divmod(-start, _APART_BYTES)
         if negated:  # A filler has no window.
             block, ids_at, header = windows[-negated - 1]
-            place = row * row_bytes + most_bytes + padding_bytes
+            place = row * row_bytes + before_bytes + padding_bytes
             block.read_into(buffer[place - ids_at :])
             if buffer[place - npy.HEADER_BYTES : place].tobytes() != header:
                 raise block.unreadable(_MISFIT)
-    return np.ndarray((len(starts), width), f"<u{item_bytes}", buffer, most_bytes, (row_bytes, item_bytes))
+    return np.ndarray((len(starts), width), f"<u{item_bytes}", buffer, before_bytes, (row_bytes, item_bytes))

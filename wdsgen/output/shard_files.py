@@ -11,11 +11,10 @@ import xxhash
 
 from wdsgen.output.destination import Destination
 from wdsload.arrays import Array, offsets
-from wdsload.format import npy, tar
 from wdsload.format.codecs import CODECS, Buffer
 from wdsload.format.index import block_checksum, encode_columns
 from wdsload.format.manifest import Compression, Shard, Span, digest
-from wdsload.format.tokens import TOKENS
+from wdsload.format.tokens import ID_TYPE_AT, TOKENS
 
 WRITE_BYTES = 256 << 10
 WRITE_BACK_BYTES = 4 << 20
@@ -102,7 +101,7 @@ class ShardFile:
         self.size_bytes, self.num_samples = self.size_bytes + len(data), self.num_samples + count
         self._decoded_bytes += len(block.data)
         if TOKENS in block.members:
-            self._id_bytes.add(block.data[tar.RECORD_BYTES + npy.ITEM_SIZE_AT] - ord("0"))
+            self._id_bytes.add(block.data[ID_TYPE_AT] - ord("0"))
         self._crc = zlib.crc32(block.data, self._crc) if codec.needs_crc else 0
         if self._log.size_bytes - self._written_bytes > WRITE_BYTES:
             self._write()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wdsgen.teacher.reduction import slice_rows
+from wdsgen.teacher.reduction import sent_to, slice_rows
 from wdsgen.teacher.samples import Run, Sample, Span
 from wdsgen.tokenizing.definition import find_definition, stored_name
 from wdsgen.tokenizing.subword import vocabulary_fingerprint
@@ -93,7 +93,7 @@ class ModelTeacher:
             count = -(-int(lengths.sum()) // most_rows)
             parts: Iterable[Tensor] = outputs.chunk(count)
             if not is_real.all():
-                real = torch.from_numpy(np.flatnonzero(is_real)).to(outputs.device, non_blocking=True)
+                real = sent_to(outputs, torch.from_numpy(np.flatnonzero(is_real)))
                 parts = map(outputs.__getitem__, real.chunk(count))
             yield Span(batch, map(self._head, parts))
 
@@ -103,7 +103,8 @@ class ModelTeacher:
 
     def _logits(self, inputs: Tensor) -> Tensor:
         output = self._model(inputs)
-        logits = torch.as_tensor(getattr(output, "logits", output[0] if isinstance(output, tuple) else output))
+        output = getattr(output, "logits", output[0] if isinstance(output, tuple) else output)
+        logits = output if isinstance(output, Tensor) else torch.as_tensor(output, device="cpu")
         if logits.shape[:-1] != inputs.shape:
             raise InputError(
                 f"{self.name} gave {tuple(logits.shape)} for ids of {tuple(inputs.shape)}."

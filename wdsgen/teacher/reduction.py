@@ -23,6 +23,11 @@ def slice_rows(vocab_size: int, device: torch.device) -> int:
     return max(1, _SLICE_VALUES.get(device.type, _DEVICE_SLICE_VALUES) // vocab_size)
 
 
+def sent_to(other: Tensor, values: Tensor) -> Tensor:
+    """On the device of `other`. Only CUDA need not wait: it stages the values before they can be freed."""
+    return values.to(other.device, non_blocking=other.is_cuda)
+
+
 def reduce_logits(
     slices: Iterable[Tensor], targets: Sequence[Array], seeds: Sequence[int], info: TeacherInfo
 ) -> list[dict[str, Array]]:
@@ -34,11 +39,10 @@ def reduce_logits(
     given = [torch.from_numpy(np.concatenate(targets))[:, None]]
     if info.form == "draws":
         generators = (torch.Generator().manual_seed(seed >> 1) for seed in seeds)
-        given.append(
-            torch.cat([torch.rand(n, info.width, generator=g) for n, g in zip(lengths, generators, strict=True)])
-        )
+        pairs = zip(lengths, generators, strict=True)
+        given.append(torch.cat([torch.rand(n, info.width, generator=g, device="cpu") for n, g in pairs]))
     for whole in slices:
-        given = [values.to(whole.device, non_blocking=True) for values in given]
+        given = [sent_to(whole, values) for values in given]
         for logits in whole.split(slice_rows(info.vocab_size, whole.device)):
             own_targets, *noise = (values[done : done + len(logits)] for values in given)
             done += len(logits)

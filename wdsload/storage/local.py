@@ -14,6 +14,8 @@ from wdsload.errors import NotFoundError, StorageError
 from wdsload.storage.store import Accept, Access, Buffer, Extent, Parsed, Store, plain_location, split_parts
 
 MAX_OPEN_FILES = 800
+_HINT_BYTES = 1 << 20
+"""Linux cuts a hint down to the size of one request to the disk."""
 
 
 def open_files_allowed() -> int:
@@ -85,7 +87,8 @@ class LocalStore(Store):
     def announce(self, path: str, file_bytes: int, start: int, stop: int) -> None:
         file = self._file(path, file_bytes)
         with contextlib.suppress(AttributeError, OSError):  # Not every system takes it.
-            os.posix_fadvise(file.number, start, stop - start, os.POSIX_FADV_WILLNEED)
+            for at in range(start, stop, _HINT_BYTES):
+                os.posix_fadvise(file.number, at, min(_HINT_BYTES, stop - at), os.POSIX_FADV_WILLNEED)
 
     def _file(self, path: str, file_bytes: int) -> _Descriptor:
         if file := self._files.get(path):
