@@ -72,18 +72,24 @@ def starts():
 
 
 def waits(data, step_s, seconds, holds_gil, **options):
-    """How much slower a loop runs, and its waits for batches. Its step is pure Python, or waits as for a GPU."""
+    """How much slower a loop runs, and its waits for batches. Its step is pure Python, or waits as for a GPU.
+
+    A Python step's time is held against its own CPU time, which cancels the machine's changes of speed.
+    """
 
     def spin(count):
-        started = time.perf_counter()
+        started, cpu = time.perf_counter(), time.thread_time()
         if not holds_gil:
             time.sleep(step_s)
         for _ in range(count):
             pass
-        return time.perf_counter() - started
+        return time.perf_counter() - started, time.thread_time() - cpu if holds_gil else step_s
 
-    count = int(1e6 * step_s / min(spin(10**6) for _ in range(5))) if holds_gil else 0
-    alone = np.mean([spin(count) for _ in range(int(1 / step_s))])
+    def stretch(steps):
+        return np.divide(*np.sum(steps, axis=0))
+
+    count = int(1e6 * step_s / min(spin(10**6)[0] for _ in range(5))) if holds_gil else 0
+    alone = stretch([spin(count) for _ in range(int(1 / step_s))])
     batches, steps, pauses = iter(wdsload.load(data, 32, epochs=None, **options)), [], []
     started = time.perf_counter()
     while (asked := time.perf_counter()) < started + 1 + seconds:
@@ -91,9 +97,8 @@ def waits(data, step_s, seconds, holds_gil, **options):
         pause, step = time.perf_counter() - asked, spin(count)
         if asked > started + 1:
             pauses.append(pause), steps.append(step)
-    alone = (alone + np.mean([spin(count) for _ in range(int(1 / step_s))])) / 2
     return (
-        f"steps {np.mean(steps) / alone - 1:+.1%}, waiting {sum(pauses) / seconds:.2%}, median wait"
+        f"steps {stretch(steps) / alone - 1:+.1%}, waiting {sum(pauses) / seconds:.2%}, median wait"
         f" {1e3 * np.median(pauses):.3f} ms, 99.9th percentile {1e3 * np.quantile(pauses, 0.999):.1f} ms"
     )
 
