@@ -11,13 +11,14 @@ from wdsload.format.codecs import BLOCK_BYTES, Buffer
 from wdsload.heap import BufferPool
 from wdsload.threads import shut_down
 
-REQUESTED_AHEAD_BYTES = 24 << 20
+REQUESTED_AHEAD_BYTES, REQUESTED_AHEAD_BLOCKS = 24 << 20, 224
+"""Enough to keep all connections busy. The later a block is requested, the more of its neighbours can join it."""
 HELD_BYTES, LEAST_HELD_BYTES = 140 << 20, 48 << 20
 """For blocks that were fetched along with a neighbour that is needed sooner, less what the lanes hold."""
 _LANE_BYTES = BLOCK_BYTES + (32 << 10)
 """A decoded block, and its shard's index."""
 MAX_REQUEST_BYTES = 2 << 20
-_SHARES = 16
+_SHARES = 8
 """A request takes only a part of the room that is left, so that requests stay about equal."""
 
 
@@ -51,7 +52,7 @@ class Downloads:
         self._pool = ThreadPoolExecutor(MAX_REQUESTS, "wdsload-fetch")
         self._unrequested: deque[Download] = deque()
         self._joinable: dict[int, Download] = {}
-        self._requested_bytes = self._known_bytes = 0
+        self._num_requested = self._requested_bytes = self._known_bytes = 0
 
     @property
     def wants_more(self) -> bool:
@@ -67,8 +68,13 @@ class Downloads:
 
     def start(self) -> None:
         """Set going whatever the limit allows."""
-        while self._unrequested and self._requested_bytes < REQUESTED_AHEAD_BYTES:
+        while (
+            self._unrequested
+            and self._requested_bytes < REQUESTED_AHEAD_BYTES
+            and self._num_requested < REQUESTED_AHEAD_BLOCKS
+        ):
             download = self._unrequested.popleft()
+            self._num_requested += 1
             self._requested_bytes += download.block.stored_bytes
             if not download.request:
                 self._request(download)
@@ -76,6 +82,7 @@ class Downloads:
     def forget(self, download: Download) -> None:
         """Its bytes have been used."""
         stored_bytes = download.block.stored_bytes
+        self._num_requested -= 1
         self._requested_bytes -= stored_bytes
         self._known_bytes -= stored_bytes
         self._room_bytes += stored_bytes
