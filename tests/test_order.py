@@ -145,8 +145,9 @@ def test_ranks_come_from_the_launcher_even_after_load(tmp_path, monkeypatch, var
 
 def test_permutations_are_permutations_and_even():
     for size in (1, 2, 3, 42, 129):
-        keys = np.repeat(np.random.default_rng(0).integers(0, 2**63, 3000), size)
-        orders = permute(np.tile(np.arange(size), 3000), np.full(len(keys), size), keys).reshape(-1, size)
+        keys = np.random.default_rng(0).integers(0, 2**63, 3000)
+        which, index = np.divmod(np.arange(3000 * size), size)
+        orders = permute(index, which, np.full(3000, size), keys).reshape(-1, size)
         assert (np.sort(orders) == np.arange(size)).all()
         assert np.abs(np.bincount(orders[:, 0]) - 3000 / size).max() < 5 * (3000 / size) ** 0.5
 
@@ -154,7 +155,8 @@ def test_permutations_are_permutations_and_even():
 def test_permutations_keep_their_golden_values():
     assert derive(0, "pass", "en", 1) == 13252467106096275731
     assert permutation(8, 1).tolist() == [0, 5, 4, 1, 2, 6, 7, 3]
-    assert permute(np.arange(6), np.full(6, 6), np.full(6, 0x123456789ABCDEF)).tolist() == [4, 2, 5, 3, 1, 0]
+    order = permute(np.arange(6), np.zeros(6, int), np.array([6]), np.array([0x123456789ABCDEF]))
+    assert order.tolist() == [4, 2, 5, 3, 1, 0]
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wdsload.arrays import Array, among, distinct, offsets, runs
+from wdsload.arrays import Array, among, offsets, runs
 from wdsload.catalog import BLOCK_BITS, Catalog
 from wdsload.collate.rows import FIELDS, PART, SAMPLE, SAMPLE_ID, SHARD, SOURCE_ID
 from wdsload.order.permutation import hashes
@@ -78,20 +78,16 @@ def _locate(steps: Steps[Cursor], locator: Locator, catalog: Catalog) -> Chunk:
     if pair.any():  # The pairs of a page lie in one place.
         firsts, repeats = runs(draw * (source.max() + 1) + source)
         source, draw = source[firsts], draw[firsts]
-    places = locator.locate(source, draw)
-    sample, part = catalog.samples_and_pieces(places.shard, places.position)
-    first_sample, _ = catalog.samples_and_pieces(places.shard, places.block_start)
+    visits, visit, shard, position = locator.locate(source, draw)
+    sample, part = catalog.samples_and_pieces(shard, position)
     if catalog.options.random_offset:
-        part = (hashes(places.position, places.key) >> np.uint64(1)).view(np.int64)
+        part = (hashes(position, visits.key[visit]) >> np.uint64(1)).view(np.int64)
     facts = np.empty((FIELDS, len(draw)), np.int64)
-    facts[SOURCE_ID] = catalog.source_ids[places.shard]
-    facts[SAMPLE_ID] = catalog.first_ids[places.shard] + places.position
-    facts[PART], facts[SHARD], facts[SAMPLE] = part, places.shard, sample
-    by_visit = np.full(places.visit.max(initial=0) + 1, -1)  # There are far fewer visits to sort than rows.
-    by_visit[places.visit] = (places.shard << BLOCK_BITS) + places.block
-    blocks, _ = distinct(by_visit[by_visit >= 0])
-    block_of_row = blocks.searchsorted(by_visit)[places.visit]
-    samples = sample - first_sample
+    facts[SOURCE_ID], facts[SAMPLE_ID] = catalog.source_ids[shard], catalog.first_ids[shard] + position
+    facts[PART], facts[SHARD], facts[SAMPLE] = part, shard, sample
+    blocks, block_of_visit = np.unique((visits.shard << BLOCK_BITS) + visits.block, return_inverse=True)
+    first_samples, _ = catalog.samples_and_pieces(visits.shard, visits.block_start)
+    block_of_row, samples = block_of_visit[visit], sample - first_samples[visit]
     if repeats is not None:
         facts, block_of_row, samples = (values.repeat(repeats, axis=-1) for values in (facts, block_of_row, samples))
         facts[PART] = pair

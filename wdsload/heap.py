@@ -20,6 +20,11 @@ def mapped(size_bytes: int, *, huge_pages: bool = False) -> memoryview:
     return memoryview(memory)
 
 
+def reused_or_mapped(size_bytes: int) -> memoryview:
+    """Fresh pages take about as long to fault in as to decode into, unless there are enough for huge ones."""
+    return memoryview(bytearray(size_bytes)) if size_bytes < 4 << 20 else mapped(size_bytes, huge_pages=True)
+
+
 class BufferPool:
     """Buffers of similar sizes from one mapping. glibc would spread them over its threads' heaps, which only grow."""
 

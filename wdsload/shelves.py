@@ -156,7 +156,7 @@ class ArenaShelf:
         self._layouts.reshape(-1, tokens.LAYOUT_FIELDS)[ranges(rooms * _MOST_SAMPLES, counts)] = layout
 
     def _grow(self, num_slots: int) -> None:
-        memory = heap.mapped(num_slots * self._slot_bytes + 2 * self._margin_bytes, huge_pages=True)
+        memory = heap.reused_or_mapped(num_slots * self._slot_bytes + 2 * self._margin_bytes)
         memory[: len(self._view)] = self._view
         layouts = np.empty((num_slots, *self._layouts.shape[1:]), np.int64)
         layouts[: len(self._layouts)] = self._layouts

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import multiprocessing.context
 import multiprocessing.reduction
 import os
@@ -11,6 +10,8 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import msgspec
 
 _MAX_OPEN_LOOPS = 8
 
@@ -60,10 +61,10 @@ class Board:
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
         try:
             before = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
-            note = json.loads(before or b"{}")
+            note = msgspec.json.decode(before or b"{}")
             yield note
             # One write, never shorter than the last, so a worker that is killed cannot leave half a note.
-            if (after := json.dumps(note).encode().ljust(len(before))) != before:
+            if (after := msgspec.json.encode(note).ljust(len(before))) != before:
                 os.pwrite(self._descriptor, after, 0)
         finally:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)

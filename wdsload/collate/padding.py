@@ -45,9 +45,9 @@ class Gaps:
 
     def __init__(self, lengths: Array, widths: Array, seats: Seats, *, left: bool) -> None:
         self.widths: list[int] = widths.tolist()
-        self.seat_widths = np.repeat(widths, seats.sizes)
+        self.seat_widths = widths.repeat(seats.sizes)
         gaps = self.seat_widths - lengths
-        self.before = gaps if left else np.zeros_like(gaps)
+        self.before = gaps if left else np.zeros(len(gaps), np.int64)
         """Each seat's first real column."""
         self.longest: list[int] = seats.largest(gaps).tolist()
         self._left, self._size = left, 1 << max(self.widths).bit_length()

@@ -45,21 +45,21 @@ class Seats:
     def __init__(self, edges: list[int], least_rows: int) -> None:
         counts = np.diff(edges)
         self.sizes: Array = np.maximum(counts, least_rows)
-        starts = offsets(self.sizes)
-        self.edges: list[int] = starts.tolist()
-        self._taken = None if self.edges == edges else ranges(starts[:-1], counts)
+        self._starts = starts = offsets(self.sizes)
+        self._taken = None if starts[-1] == edges[-1] else ranges(starts[:-1], counts)
+        self.edges: list[int] = edges if self._taken is None else starts.tolist()
 
     def spread(self, values: Array, filler: Any = 0) -> Array:
-        """From a value for each row to one for each seat, in a fresh array."""
+        """From a value for each row to one for each seat. With no fillers, that is the same array."""
         if self._taken is None:
-            return values.copy()
+            return values
         result = np.full((self.edges[-1], *values.shape[1:]), filler, values.dtype)
         result[self._taken] = values
         return result
 
     def largest(self, values: Array) -> Array:
         """From a value for each seat to the largest of each step. That of an empty step means nothing."""
-        most: Array = np.maximum.reduceat(np.append(values, 0), self.edges[:-1])
+        most: Array = np.maximum.reduceat(np.append(values, 0), self._starts[:-1])
         return most
 
     def steps_per_sheet(self, widths: Array) -> int:
@@ -72,7 +72,7 @@ class Seats:
             "source_id": (facts[SOURCE_ID], 0),
             "sample_id": (facts[SAMPLE_ID], -1),
         }
-        return {name: self.spread(*column) for name, column in columns.items() if name in names}
+        return {name: self.spread(*column).copy() for name, column in columns.items() if name in names}
 
 
 @dataclass

@@ -36,16 +36,16 @@ class TokenBundle:
         stored = spans.layout[:, LENGTH]
         self._firsts, self._kept = _crop(stored, seats.spread(facts[PART]), options)
         if window_widths:
-            own_widths = np.take(window_widths, facts[SOURCE_ID], mode="clip")
+            own_widths = np.array(window_widths).take(facts[SOURCE_ID], mode="clip")
             widths = seats.largest(seats.spread(own_widths, min(window_widths)))
         else:
             widths = padding.widths(seats.largest(self._kept) - shift)
-        self._lengths = (self._kept - shift).clip(0, np.repeat(widths, seats.sizes))
+        self._lengths = np.minimum(np.maximum(self._kept - shift, 0), widths.repeat(seats.sizes))
         self._gaps = gaps = Gaps(self._lengths, widths, seats, left=padding.left)
         self._origins = self._firsts - gaps.before
         """For each seat, the token of its sample that lies in the first column."""
         self._ids_at = spans.layout[:, IDS_AT] + self._origins * spans.item_bytes
-        tokens_cut = stored - self._kept if options.max_length else np.zeros_like(stored)
+        tokens_cut = stored - self._kept if options.max_length else np.zeros(len(stored), np.int64)
         self._closing_ids = spans.closing_ids(tokens_cut > 0, content.closing_ids)
 
         self._has_targets = bool((spans.layout[:, TARGETS_AT] != ABSENT).any())
@@ -124,4 +124,4 @@ def _crop(stored: Array, parts: Array, options: Options) -> tuple[Array, Array]:
         firsts = parts % np.maximum(1, stored - seq_len) if options.random_offset else parts * seq_len
         return firsts, np.minimum(stored - firsts, seq_len + 1)
     most = options.max_length and options.max_length + (options.layout == "shifted")
-    return np.zeros_like(stored), stored.clip(0, most)
+    return np.zeros(len(stored), np.int64), np.minimum(stored, most) if most else stored

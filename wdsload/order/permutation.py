@@ -9,6 +9,7 @@ import xxhash
 from wdsload.arrays import Array
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUND_SHIFTS = np.array([[0], [10], [20]], np.uint32)
 
 
 def derive(*parts: int | str) -> int:
@@ -29,31 +30,28 @@ def permutation(size: int, key: int) -> Array:
     return np.argsort(hashes(np.arange(size), key))
 
 
-def permute(index: Array, size: Array, key: Array) -> Array:
-    """Element `index[i]` of a permutation of `size[i]` things, chosen by `key[i]`, without building any of them.
+def permute(index: Array, which: Array, sizes: Array, keys: Array) -> Array:
+    """Element `index[i]` of the permutation `which[i]`. Each is of `sizes` things and chosen by `keys`; none is built.
 
-    Each round multiplies, adds and folds within the next power of two. A result past `size` goes round again.
+    Each round multiplies, adds and folds within the next power of two. A result past the size goes round again.
     """
-    bits = np.frexp((size - 1).astype(np.float64))[1].astype(np.uint32)
-    mask: Any
-    fold: Any
-    low: Any
-    high: Any
-    mask, fold = (np.uint32(1) << bits) - np.uint32(1), (bits >> np.uint32(1)) + np.uint32(1)
-    key = key.astype(np.uint64)
-    low, high = key.astype(np.uint32), (key >> np.uint64(32)).astype(np.uint32)
-    result, sizes = np.empty(len(index), np.int64), size
-    pending: Array
-    value: Any
-    pending, value = np.arange(len(index)), index.astype(np.uint32)
+    keys = keys.astype(np.uint64)
+    bits = np.frexp(sizes - 1.0)[1].astype(np.int64)
+    table = np.empty((9, len(sizes)), np.uint32)
+    table[:3] = sizes, (1 << bits) - 1, (bits >> 1) + 1
+    table[3:6] = keys.astype(np.uint32) >> _ROUND_SHIFTS | np.uint32(1)
+    table[6:] = keys >> np.uint64(32) >> _ROUND_SHIFTS
+    result, pending, value = np.empty(len(index), np.uint32), np.arange(len(index)), index.astype(np.uint32)
     while len(pending):
-        for shift in (np.uint32(0), np.uint32(10), np.uint32(20)):
-            value = (value * ((low >> shift) | np.uint32(1)) + (high >> shift)) & mask
+        size, mask, fold, *terms = table.take(which[pending], 1)
+        for factor, summand in zip(terms[:3], terms[3:], strict=True):
+            value = (value * factor + summand) & mask
             value ^= value >> fold
         result[pending] = value
-        outside = np.flatnonzero(value >= size)
-        pending, value, size, mask, fold, low, high = (
-            column[outside] for column in (pending, value, size, mask, fold, low, high)
-        )
+        (outside,) = (value >= size).nonzero()
+        pending, value = pending[outside], value[outside]
     # Few rounds are uneven for tiny sizes. A last turn makes every place equally likely.
-    return (result + (key >> np.uint64(23)).view(np.int64)) % sizes
+    turned: Array = result + ((keys >> np.uint64(23)).view(np.int64) % sizes)[which]
+    sizes = sizes[which]
+    turned -= sizes * (turned >= sizes)
+    return turned

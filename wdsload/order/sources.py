@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import cachetools
 import numpy as np
 
-from wdsload.arrays import Array, among, groups, offsets
+from wdsload.arrays import Array, among, groups, offsets, ranges
 from wdsload.order.permutation import derive, hashes, permutation, permute
 
 RUN_BLOCKS = 8
@@ -51,17 +51,24 @@ class Source:
     """For a source that takes only some positions in each pass: given the pass, their numbers in stored order."""
 
 
-class Places(NamedTuple):
+class Visits(NamedTuple):
+    """Blocks, each in one pass."""
+
     shard: Array
     block: Array
     block_start: Array
     """The block's first position in its shard."""
-    position: Array
-    """In the shard."""
     key: Array
     """Differs from block to block and from pass to pass."""
+
+
+class Places(NamedTuple):
+    visits: Visits
+    """Those that have a place, which are far fewer."""
     visit: Array
-    """A small number, which the places of one block in one pass share."""
+    shard: Array
+    position: Array
+    """In the shard."""
 
 
 class _Pass(NamedTuple):
@@ -96,7 +103,7 @@ class Locator:
         self._lanes = np.array([source.lanes for source in sources])
         self._passes: cachetools.LRUCache[tuple[int, int], _Pass] = cachetools.LRUCache(2 * len(sources) + 2)
         # A row for each block of the runs in use. Its start and end are places on a line that holds all passes.
-        self._blocks = np.full((1, 7), -1, np.int64)
+        self._blocks = np.empty((0, 7), np.int64)
         self._full_sizes = np.array([shards.positions[source.shards].sum() for source in sources])
 
     def rank_keys(self, source: Array, draw: Array) -> Array:
@@ -156,20 +163,21 @@ class Locator:
         return table
 
     def _places(self, line: Array) -> Places:
-        at = self._blocks[:, _START].searchsorted(line, "right") - 1
-        known = line < self._blocks[:, _END].take(at)
-        if not known.all():
-            was_hit = np.zeros(len(self._blocks), bool)
-            was_hit[0] = was_hit[at[known]] = True
-            in_use = among(self._blocks[:, _RUN], self._blocks[was_hit, _RUN])
-            blocks = np.concatenate([self._blocks[in_use], *self._new_runs(np.sort(line[~known]))])
-            self._blocks = np.asfortranarray(blocks[np.argsort(blocks[:, _START])])
-            at = self._blocks[:, _START].searchsorted(line, "right") - 1
-        start, end, shard, block, first, key = (
-            self._blocks[:, column].take(at) for column in (_START, _END, _SHARD, _BLOCK, _FIRST, _KEY)
-        )
-        within = permute(line - start, end - start, key) if self._shuffle else line - start
-        return Places(shard, block, first, first + within, key, at)
+        ordered = np.sort(line)
+        firsts, stops = (ordered.searchsorted(self._blocks[:, edge]) for edge in (_START, _END))
+        if (stops - firsts).sum() < len(line):
+            gap_starts = np.append(0, stops)
+            unknown = ordered[ranges(gap_starts, np.append(firsts, len(line)) - gap_starts)]
+            in_use = among(self._blocks[:, _RUN], self._blocks[firsts < stops, _RUN])
+            blocks = np.concatenate([self._blocks[in_use], *self._new_runs(unknown)])
+            self._blocks = blocks[np.argsort(blocks[:, _START])]
+            firsts, stops = (ordered.searchsorted(self._blocks[:, edge]) for edge in (_START, _END))
+        start, end, _, shard, block, first, key = self._blocks[firsts < stops].T.copy()
+        visit = end.searchsorted(line, "right")
+        within = line - start[visit]
+        if self._shuffle:
+            within = permute(within, visit, end - start, key)
+        return Places(Visits(shard, block, first, key), visit, shard[visit], first[visit] + within)
 
     def _new_runs(self, line: Array) -> list[Array]:
         """The rows of the block table for the runs that hold these sorted places."""

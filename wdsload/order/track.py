@@ -204,7 +204,7 @@ class Track:
             edges = fill(np.ones(num_rows, np.int64), widths, shape, ranks)
             # Only when the rows get shorter can the last step take some of the one before within its budget.
             edges = share_tail(edges) if is_sorted else edges
-        return np.repeat(edges, 2)[1:-1].reshape(-1, 2)
+        return np.array(edges).repeat(2)[1:-1].reshape(-1, 2)
 
     def _deal(self, rows: Array, cuts: Array) -> tuple[Array, Array]:
         """This rank's rows and their edges, for steps that lie end to end from the first row on."""
