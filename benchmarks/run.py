@@ -19,11 +19,16 @@ from timing import OURS, line, measure, medians, print_header
 
 
 def duel(row, rounds):
-    """Ours against the fastest peer alone, round by round, since the machine's speed drifts less within a round."""
+    """Ours against the fastest peer alone, round by round, since the machine's speed drifts less within a round.
+
+    Where we have several entries, it is the one with the lowest median.
+    """
     trial = medians(measure(row, 1))
-    peer = max((name for name in trial if not name.startswith((OURS, "("))), key=trial.get)
-    runs = measure(dataclasses.replace(row, contenders={name: row.contenders[name] for name in (OURS, peer)}), rounds)
-    low, median, high = statistics.quantiles([a[0] / b[0] for a, b in zip(runs[OURS], runs[peer], strict=True)])
+    peer = max(row.peers, key=trial.get)
+    own = [name for name in trial if name.startswith(OURS)]
+    runs = measure(dataclasses.replace(row, contenders={name: row.contenders[name] for name in (*own, peer)}), rounds)
+    ratios = ([a[0] / b[0] for a, b in zip(runs[name], runs[peer], strict=True)] for name in own)
+    low, median, high = statistics.quantiles(min(ratios, key=statistics.median))
     return f"| {row.name} | {peer} | {median:.2f}x | {low:.2f} to {high:.2f} |"
 
 
@@ -54,7 +59,8 @@ def main(only, rounds, plot_path, json_path, duels):
         )
         for row in filter(lambda row: wanted(row.name), itertools.chain(*tables)):
             if duels:
-                print(duel(row, rounds), flush=True)
+                if row.peers:
+                    print(duel(row, rounds), flush=True)
                 continue
             results[row.name] = medians(measure(row, rounds))
             print(line(row, results[row.name]), flush=True)

@@ -29,6 +29,10 @@ class Row:
     rounds: int | None = None
     warm_up: bool = True
 
+    @property
+    def peers(self):
+        return [name for name in self.contenders if not name.startswith((OURS, "("))]
+
 
 def in_fork(function):
     """The result of `function`, by way of JSON. Whatever it started ends with it."""
@@ -105,7 +109,7 @@ def line(row, rates):
     """The slowest of our own entries, against the fastest peer."""
     ours = min(rate for name, rate in rates.items() if name.startswith(OURS))
     others = sorted(((rate, name) for name, rate in rates.items() if not name.startswith(OURS)), reverse=True)
-    best = next(((rate, name) for rate, name in others if not name.startswith("(")), None)
+    best = next(((rate, name) for rate, name in others if name in row.peers), None)
     versus = (
         [f"{best[1]} {best[0][0]:.3g}", *(f"{a / b:.1f}x" for a, b in zip(ours, best[0], strict=True))]
         if best

@@ -15,8 +15,8 @@ from wdsload.arrays import Array, offsets, ranges
 SOURCE_ID, SAMPLE_ID, PART, SHARD, SAMPLE = range(FIELDS := 5)
 """The facts about a row. PART is the piece of a window, its random offset, or the pair of a page."""
 
-SHEET_TOKENS = 1 << 16
-"""Small batches are cut several at a time, but few enough to stay in the processor's cache."""
+SHEET_TOKENS = 1 << 17
+"""Small batches are cut several at a time, since each cut hands the GIL over, but few enough to stay in cache."""
 
 Batch = dict[str, Any]
 Maker = Callable[[Array], Any]

@@ -1,7 +1,6 @@
 """Seeds and permutations from fixed integer hashes. NumPy's generators may change between releases; these cannot."""
 
 import json
-from typing import Any
 
 import numpy as np
 import xxhash
