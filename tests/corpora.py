@@ -8,6 +8,7 @@ import tarfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import huggingface_hub
 import msgpack
 import numpy as np
 import pytest
@@ -39,6 +40,12 @@ def hub_tokenizer(name):
         pytest.skip(f"{name} cannot be fetched from the Hugging Face Hub")
     tokenizer.encode_special_tokens = True
     return tokenizer
+
+
+def hub_folder(name):
+    """Its files in the cache. By name, each run on chats would ask a mirror of the hub again for a file it lacks."""
+    hub_tokenizer(name)
+    return Path(huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")).parent
 
 
 def write_jsonl(path, records):

@@ -1,6 +1,7 @@
 """Servers on loopback for the tests and the benchmarks. Each is a context manager that yields its URL."""
 
 import contextlib
+import hashlib
 import http.client
 import http.server
 import os
@@ -80,6 +81,31 @@ def minio(folder, bucket="bucket"):
                 "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             }
             yield url, environment
+
+
+@contextlib.contextmanager
+def model_hub(files):
+    """Serves one model as a mirror of the Hugging Face Hub does. `files` maps each name to its bytes, or a status."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            found = files.get(self.path.rpartition("/")[2], 404)
+            status, body = (found, b"") if isinstance(found, int) else (200, found)
+            self.send_response(status)
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with _serving(Handler) as url:
+        yield url
 
 
 @contextlib.contextmanager

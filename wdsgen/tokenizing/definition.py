@@ -101,10 +101,12 @@ def _from_hub(name: str, file: str) -> bytes | None:
             return _read(cached) if isinstance(cached, str) else None
         return _read(huggingface_hub.hf_hub_download(name, file))
     except Exception as error:  # The hub's errors come from several HTTP libraries.
-        is_absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(
-            error, errors.LocalEntryNotFoundError
-        )
-        if is_absent or not file.startswith("tokenizer"):
+        is_unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+        status = getattr(getattr(error.__cause__ if is_unanswered else error, "response", None), "status_code", None)
+        if isinstance(error, errors.EntryNotFoundError) and not is_unanswered:
+            return None
+        # Offline, a cached tokenizer does without its optional files. A hub that is failing may well have them.
+        if not file.startswith("tokenizer") and (status in (401, 403, 404) or (is_unanswered and status is None)):
             return None
         raise OptionError(
             f"The tokenizer {name!r} is not a local path, and its {file} cannot be fetched from the Hugging Face Hub"
