@@ -194,3 +194,11 @@ def test_position_ids_count_on_in_large_batches_and_long_rows(tmp_path, seq_len)
         ids, is_real = batch["input_ids"], batch["input_ids"] >= 0
         # Each id is its place in its document, and a row's first document may have begun before the row.
         assert (batch["position_ids"] == np.minimum(ids, np.arange(seq_len)))[is_real].all()
+
+
+@pytest.mark.parametrize("lengths", [[300, 400, 448], [100, 700, 400], [700, 100, 400], [400, 100, 700], [100, 400]])
+def test_documents_are_found_in_a_block_whether_or_not_they_take_equal_room(tmp_path, lengths):
+    """100, 400 and 700 tokens take two, three and four tar records, so such a block looks like three of three."""
+    documents = [list(range(at, at + length)) for at, length in enumerate(lengths)]
+    wdsgen.write_docs(documents, tmp_path)
+    assert [sample["input_ids"].tolist() for sample in load(tmp_path, None, shuffle=False, layout="hf")] == documents

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsload.arrays import Array
+from wdsload.arrays import Array, offsets, ramps
 
 RECORD_BYTES = 512
 END_OF_ARCHIVE = bytes(2 * RECORD_BYTES)
@@ -124,8 +124,21 @@ def sizes_at(buffer: Array, headers: Array) -> Array:
 def first_sizes(buffer: Array, starts: Array, ends: Array, counts: Array, sample_bytes: Array) -> Array:
     """The size of each sample's first payload, for blocks in a buffer that hold `counts` samples.
 
-    `sample_bytes[size]` is the size of such a sample. The blocks are walked side by side.
+    `sample_bytes[size]` is the size of such a sample. Packed windows mostly take equal room, so their headers are
+    looked for at equal distances, all at once. A guess holds if each header found leads to the next.
     """
+    distances = (ends - starts) // counts & -RECORD_BYTES
+    distance, is_even = distances.repeat(counts), (distances * counts == ends - starts).repeat(counts)
+    sizes = np.zeros(len(distance), np.int64)
+    sizes[is_even] = sizes_at(buffer, (starts.repeat(counts) + ramps(counts) * distance)[is_even])
+    holds = is_even & (sample_bytes.take(sizes, mode="clip") == distance)
+    if (rest := ~np.logical_and.reduceat(holds, offsets(counts)[:-1])).any():
+        sizes[rest.repeat(counts)] = _walked_sizes(buffer, starts[rest], ends[rest], counts[rest], sample_bytes)
+    return sizes
+
+
+def _walked_sizes(buffer: Array, starts: Array, ends: Array, counts: Array, sample_bytes: Array) -> Array:
+    """The same, from header to header, with the blocks side by side."""
     sizes, headers = np.empty((counts.max(), len(starts)), np.int64), starts
     for size in sizes:
         size[:] = sizes_at(buffer, headers)
