@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from wdsload.stages import decode, pad_collate, tarfile_to_samples
     from wdsload.streaming import stream
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 __all__ = [
     "DataError",
     "InputError",
