@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wdsload.arrays import Array, among, offsets, runs
+from wdsload.arrays import Array, among, distinct, offsets, runs
 from wdsload.catalog import BLOCK_BITS, Catalog
 from wdsload.collate.rows import FIELDS, PART, SAMPLE, SAMPLE_ID, SHARD, SOURCE_ID
 from wdsload.order.permutation import hashes
@@ -85,7 +85,7 @@ def _locate(steps: Steps[Cursor], locator: Locator, catalog: Catalog) -> Chunk:
     facts = np.empty((FIELDS, len(draw)), np.int64)
     facts[SOURCE_ID], facts[SAMPLE_ID] = catalog.source_ids[shard], catalog.first_ids[shard] + position
     facts[PART], facts[SHARD], facts[SAMPLE] = part, shard, sample
-    blocks, block_of_visit = np.unique((visits.shard << BLOCK_BITS) + visits.block, return_inverse=True)
+    blocks, block_of_visit = distinct((visits.shard << BLOCK_BITS) + visits.block)
     first_samples, _ = catalog.samples_and_pieces(visits.shard, visits.block_start)
     block_of_row, samples = block_of_visit[visit], sample - first_samples[visit]
     if repeats is not None:

@@ -50,7 +50,5 @@ def permute(index: Array, which: Array, sizes: Array, keys: Array) -> Array:
         (outside,) = (value >= size).nonzero()
         pending, value = pending[outside], value[outside]
     # Few rounds are uneven for tiny sizes. A last turn makes every place equally likely.
-    turned: Array = result + ((keys >> np.uint64(23)).view(np.int64) % sizes)[which]
-    sizes = sizes[which]
-    turned -= sizes * (turned >= sizes)
+    turned: Array = (result + (keys >> np.uint64(23)).view(np.int64)[which]) % sizes[which]
     return turned
